@@ -1,0 +1,7 @@
+"""Other pruning methods, on PDP's engine. docs/methods.md lists how they differ from the papers."""
+
+from pdp_lightning.baselines._magnitude import MagnitudeCallback
+from pdp_lightning.baselines._optg import OptGCallback
+from pdp_lightning.baselines._str import STRCallback
+
+__all__ = ["MagnitudeCallback", "OptGCallback", "STRCallback"]

@@ -1,0 +1,59 @@
+"""Gradual magnitude pruning: Zhu and Gupta, "To prune, or not to prune" (2017)."""
+
+from __future__ import annotations
+
+from pdp_lightning._engine.allocation import AllocationSpec
+from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning._engine.method import Method
+from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._engine.schedule import Curve, Duration, Phases
+from pdp_lightning._engine.settings import Patterns, Settings, check_interval
+
+
+class MagnitudeCallback(PruningCallback):
+    """A hard mask on the smallest weights. They get no gradient, but keep their stored values.
+
+    Args:
+        update_every: Steps between new masks. By default 10, or fewer in a short ramp.
+
+    The other arguments are `PDPCallback`'s.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | None = None,
+        *,
+        allocation: AllocationSpec = "global",
+        warmup: Duration | None = None,
+        ramp: Duration | None = None,
+        schedule: Curve = "cubic",
+        update_every: int | None = None,
+        include: Patterns | None = None,
+        exclude: Patterns | None = None,
+        keep_zeros: bool = False,
+    ) -> None:
+        check_interval("update_every", update_every)
+        super().__init__(
+            Magnitude,
+            Settings(
+                "Magnitude",
+                {"update_every": update_every},
+                sparsity,
+                allocation,
+                Phases(warmup, ramp),
+                schedule,
+                include,
+                exclude,
+                keep_zeros,
+            ),
+        )
+
+
+class Magnitude(Method):
+    def __init__(self, pruner: Pruner, update_every: int | None) -> None:
+        super().__init__(pruner)
+        self._update_every = update_every
+
+    def is_due(self, previous: int, position: int) -> bool:
+        period = self._update_every or self.pruner.plan.period(at_most=10)
+        return position // period > previous // period

@@ -1,0 +1,99 @@
+"""OptG: Zhang et al., "Optimizing Gradient-driven Criteria in Network Sparsity" (2022)."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.allocation import AllocationSpec
+from pdp_lightning._engine.blocks import Block
+from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning._engine.kernels import PerLayer
+from pdp_lightning._engine.method import Method, Step
+from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._engine.schedule import Curve, Duration, Phases, logistic
+from pdp_lightning._engine.settings import Patterns, Settings, check_interval
+
+_MOMENTUM = 0.9
+# Orders scores that are still zero by magnitude, and vanishes in any other score's rounding.
+_TIE_BREAK = 1e-20
+
+
+class OptGCallback(PruningCallback):
+    """A hard mask on the lowest of one learned score per weight.
+
+    Args:
+        update_every: Steps between new masks. By default an epoch, or fewer in a short ramp.
+
+    The other arguments are `PDPCallback`'s.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | None = None,
+        *,
+        allocation: AllocationSpec = "global",
+        warmup: Duration | None = None,
+        ramp: Duration | None = None,
+        schedule: Curve = "sigmoid",
+        update_every: int | None = None,
+        include: Patterns | None = None,
+        exclude: Patterns | None = None,
+        keep_zeros: bool = False,
+    ) -> None:
+        check_interval("update_every", update_every)
+        super().__init__(
+            OptG,
+            Settings(
+                "OptG",
+                {"update_every": update_every},
+                sparsity,
+                allocation,
+                Phases(warmup, ramp),
+                schedule,
+                include,
+                exclude,
+                keep_zeros,
+            ),
+        )
+
+
+class OptG(Method):
+    per_weight = ("score", "momentum")
+
+    def __init__(self, pruner: Pruner, update_every: int | None) -> None:
+        super().__init__(pruner)
+        self._update_every = update_every
+
+    def score(self, block: Block, span: slice) -> Tensor:
+        return block.extra["score"][span].add(super().score(block, span), alpha=_TIE_BREAK)
+
+    def before_backward(self, step: Step) -> None:
+        plan = self.pruner.plan
+        progress = (self.pruner.position - plan.ramp_start) / max(plan.ramp_steps, 1)
+        self._rate = PerLayer(step.setting("lr") * logistic(progress), self.kernels)
+        self._unscale = self.kernels.upload(np.array([1 / step.grad_scale]))
+
+    def backward(self, block: Block, grad: Tensor) -> None:
+        variables = block.extra["score"], block.extra["momentum"]
+        learn = self.kernels.fused(_learn_scores)
+        learn(*variables, grad, block.weight, self._rate.over(block), self._unscale)
+        super().backward(block, grad)
+
+    def is_due(self, previous: int, position: int) -> bool:
+        clock = self.pruner.clock
+        if position == clock.total:
+            return False  # A mask is built for the training that follows it.
+        period = self._update_every or self.pruner.plan.period(at_most=clock.per_epoch)
+        return position // period > previous // period
+
+    def extra_parameters(self) -> int:
+        return int(self.pruner.sizes.sum())
+
+
+def _learn_scores(
+    score: Tensor, momentum: Tensor, grad: Tensor, weight: Tensor, rate: Tensor, unscale: Tensor
+) -> None:
+    momentum.mul_(_MOMENTUM).addcmul_(grad * unscale, weight)
+    torch.addcmul(score, momentum, rate, value=-1, out=score)

@@ -1,0 +1,1 @@
+"""The `pdp` command: comparisons and benchmarks."""

@@ -1,0 +1,1 @@
+"""Internal: everything that the pruning methods share. docs/design.md is the map."""

@@ -1,0 +1,62 @@
+"""Set-ups that would end in a wrongly pruned model are refused before the first step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import lightning.pytorch as pl
+from lightning.pytorch import strategies
+from torch.optim import LBFGS, Optimizer
+
+_FSDP2 = "ModelParallelStrategy with fully_shard (FSDP2)"
+_REFUSED_STRATEGIES = (
+    strategies.DeepSpeedStrategy,
+    strategies.SingleDeviceXLAStrategy,
+    strategies.XLAStrategy,
+)
+_SUPPORTED_STRATEGIES = (
+    strategies.SingleDeviceStrategy,
+    strategies.DDPStrategy,
+    strategies.ModelParallelStrategy,
+)
+
+
+def check_trainer(trainer: object) -> None:
+    if not isinstance(trainer, pl.Trainer):
+        package = type(trainer).__module__.partition(".")[0]
+        raise TypeError(
+            f"This Trainer comes from `{package}`, but pdp_lightning is built on `lightning`, and "
+            "the two cannot be mixed. Replace `import pytorch_lightning as pl` with "
+            "`import lightning.pytorch as pl`."
+        )
+    strategy = trainer.strategy
+    if isinstance(strategy, _REFUSED_STRATEGIES) or not isinstance(strategy, _SUPPORTED_STRATEGIES):
+        raise ValueError(
+            f"Pruning does not support {type(strategy).__name__}, which keeps weights where a "
+            f'callback cannot mask them. Use one CPU or GPU, strategy="ddp", or {_FSDP2}.'
+        )
+    if isinstance(strategy, strategies.ModelParallelStrategy):
+        ways = strategy.device_mesh["tensor_parallel"].size()
+        if ways > 1:
+            raise ValueError(
+                f"Pruning does not support tensor parallelism (tensor_parallel_size={ways}). Use "
+                f"{_FSDP2}, with tensor_parallel_size=1 and data_parallel_size={trainer.world_size}."
+            )
+
+
+def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if isinstance(optimizer, LBFGS):
+            raise repeated_closure(optimizer)
+        if type(optimizer).__name__ == "PostLocalSGDOptimizer":
+            raise ValueError(
+                "Pruning does not support PostLocalSGDOptimizer: the ranks' weights drift apart, "
+                "and their masks would too. Use the optimizer that it wraps."
+            )
+
+
+def repeated_closure(optimizer: Optimizer) -> ValueError:
+    return ValueError(
+        f"Pruning does not support {type(optimizer).__name__}, which evaluates the loss several "
+        "times in one step. Use an optimizer that evaluates it once, such as SGD or AdamW."
+    )

@@ -1,0 +1,158 @@
+"""Per-layer operations inside a block, once for the host and once for CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib.util import find_spec
+from itertools import pairwise
+from typing import TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.blocks import Array, Block
+
+Formula = TypeVar("Formula", bound=Callable[..., object])
+
+# Below this many weights, compiling takes longer than it can save in a typical run.
+_FUSE_FROM = 1 << 22
+
+
+class Kernels:
+    """Torch only: nothing here waits for the device, or launches work per layer."""
+
+    block_size = 1 << 23
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, fuse: bool = False) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.fuse = fuse
+
+    def fused(self, formula: Formula) -> Formula:
+        """An elementwise formula as one kernel, where that pays."""
+        return cast(Formula, _compiled(formula)) if self.fuse else formula
+
+    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
+        """Repeat each piece's value over its weights."""
+        places = torch.arange(block.weight.numel(), device=self.device)
+        return self.fused(_look_up)(per_piece, places, block.device_offsets[1:])
+
+    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
+        """The "sum" or "min" of each piece."""
+        if len(block.pieces) == 1:
+            return getattr(values, operation)().view(1)
+        return torch.segment_reduce(values, operation, offsets=block.device_offsets, unsafe=True)
+
+    def count(self, block: Block, flags: Tensor) -> Tensor:
+        """How many flags are set in each piece."""
+        # A block of several pieces is small enough for float32 to count exactly.
+        return self.reduce(block, flags if len(block.pieces) == 1 else flags.float(), "sum").long()
+
+    def zeros(self, block: Block, values: Tensor) -> Tensor:
+        return self.count(block, values == 0)
+
+    def differ(self, left: Tensor, right: Tensor) -> Tensor:
+        return left ^ right
+
+    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+        """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
+
+        `ties` is None if everything that equals the cut is pruned.
+        """
+        if ties is None:
+            return ~(score <= cut)
+        tied = score == cut
+        counts = self.count(block, tied)
+        last = counts.cumsum(0) - counts + self.upload(ties, torch.int64)
+        return ~((score < cut) | (tied & (tied.cumsum(0) <= self.spread(block, last))))
+
+    def upload(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=True)
+
+    def by_layer(self, blocks: Iterable[Block], parts: list[Tensor], layers: int) -> Array:
+        """Add up per-piece figures, fetched from the device in one transfer."""
+        if not parts:
+            return np.zeros(layers, np.int64)
+        values = torch.cat(parts).cpu().numpy()
+        totals = np.zeros(layers, values.dtype)
+        np.add.at(totals, np.concatenate([block.layers for block in blocks]), values)
+        return totals
+
+
+class HostKernels(Kernels):
+    """NumPy compares and counts several times as fast as torch does on a CPU."""
+
+    block_size = 1 << 19
+
+    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
+        return self._tensor(np.repeat(to_numpy(per_piece), np.diff(block.offsets)))
+
+    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
+        if len(block.pieces) == 1:
+            return super().reduce(block, values, operation)
+        function = np.add if operation == "sum" else np.minimum
+        return self._tensor(function.reduceat(to_numpy(values), block.offsets[:-1]))
+
+    def count(self, block: Block, flags: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(flags), block.offsets))
+
+    def zeros(self, block: Block, values: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
+
+    def differ(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._tensor(to_numpy(left) ^ to_numpy(right))
+
+    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+        scores, cuts = to_numpy(score), to_numpy(cut)
+        keep = scores <= cuts
+        np.logical_not(keep, out=keep)
+        if ties is not None:
+            tied = np.flatnonzero(scores == cuts)
+            starts = np.searchsorted(tied, block.offsets)
+            keep[tied[np.arange(tied.size) >= np.repeat(starts[:-1] + ties, np.diff(starts))]] = 1
+        return self._tensor(keep)
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+
+class PerLayer:
+    """One number for each layer, ready to broadcast against any block."""
+
+    def __init__(self, values: Array, kernels: Kernels, dtype: torch.dtype | None = None) -> None:
+        self.values = values
+        self._kernels = kernels
+        self._tensor = kernels.upload(values, dtype)
+
+    def over(self, block: Block, span: slice = slice(None)) -> Tensor:
+        first = block.pieces[0].layer
+        if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():
+            return self._tensor[first : first + 1]
+        return self._kernels.spread(block, self._tensor[block.device_layers])[span]
+
+
+def choose_kernels(device: torch.device, dtypes: Iterable[torch.dtype], weights: int) -> Kernels:
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    if device.type != "cuda":
+        return HostKernels(device, dtype)
+    has_triton = find_spec("triton") and torch.cuda.get_device_capability(device)[0] >= 7
+    return Kernels(device, dtype, fuse=bool(has_triton) and weights >= _FUSE_FROM)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
+
+
+def count_between(flags: Array, offsets: Array) -> Array:
+    return np.array([np.count_nonzero(flags[a:b]) for a, b in pairwise(offsets.tolist())])
+
+
+@cache
+def _compiled(formula: Callable[..., object]) -> Callable[..., object]:
+    return torch.compile(formula, dynamic=True)
+
+
+def _look_up(per_piece: Tensor, places: Tensor, ends: Tensor) -> Tensor:
+    return per_piece[torch.bucketize(places, ends, right=True)]

@@ -1,0 +1,92 @@
+"""What a pruning method defines. The defaults are magnitude pruning with a hard mask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.blocks import Array, Block
+
+if TYPE_CHECKING:
+    from pdp_lightning._engine.pruner import Pruner
+
+
+@dataclass
+class Step:
+    """The optimizer step for which gradients are being converted."""
+
+    groups: Sequence[dict[str, Any]]
+    """Each layer's parameter group; empty if it belongs to another optimizer."""
+    grad_scale: float = 1.0
+    """What the gradients are still multiplied by, if the optimizer unscales them itself."""
+
+    def setting(self, name: str) -> Array:
+        return np.array([float(group.get(name) or 0) for group in self.groups])
+
+
+class Method:
+    """Formulas over one flat block at a time. They return new tensors and leave the block alone."""
+
+    soft: ClassVar[bool] = False
+    """Whether training sees something other than the hard-pruned weights."""
+    per_weight: ClassVar[tuple[str, ...]] = ()
+    """Names of zero-initialized tensors in `Block.extra`. They are checkpointed."""
+
+    def __init__(self, pruner: Pruner) -> None:
+        self.pruner = pruner
+        self.kernels = pruner.kernels
+        self.per_layer: dict[str, Array] = {}
+        """The method's own numbers for each layer. They are checkpointed."""
+
+    def score(self, block: Block, span: slice) -> Tensor:
+        """What is ranked, in `kernels.dtype`. The lowest scores are pruned."""
+        return block.weight[span].abs().to(self.kernels.dtype)
+
+    def hard(self, block: Block) -> Tensor:
+        """The weights that are validated, saved and delivered."""
+        return masked(block.weight, block.keep)
+
+    def effective(self, block: Block) -> Tensor:
+        """The weights that the training pass sees."""
+        return self.hard(block)
+
+    def backward(self, block: Block, grad: Tensor) -> None:
+        """Turn the effective weights' gradient into the stored weights', in place."""
+        grad.mul_(block.keep.view(torch.uint8))
+
+    def before_backward(self, step: Step) -> None:
+        """Runs once per optimizer step, before `backward` on its blocks."""
+
+    def after_backward(self, step: Step) -> None:
+        """Runs once per optimizer step, after `backward` on its blocks."""
+
+    def is_due(self, previous: int, position: int) -> bool:
+        """Whether to choose a new mask as the clock moves from `previous` to `position`."""
+        return True
+
+    def own_cuts(self) -> Array | None:
+        """Each layer's cut, for a method that follows no target."""
+        return None
+
+    def prepare(self) -> None:
+        """Derive what the formulas need from the pruner's position and thresholds."""
+
+    def thresholds(self) -> Array:
+        return self.pruner.thresholds
+
+    def temperatures(self) -> Array:
+        return np.zeros_like(self.pruner.thresholds)
+
+    def extra_parameters(self) -> int:
+        return 0
+
+
+def masked(values: Tensor, keep: Tensor) -> Tensor:
+    # Several times as fast as torch.where on a CPU. Adding to zero turns -0.0 into 0.0.
+    result = keep.view(torch.uint8).to(values.dtype)
+    return torch.addcmul(result.new_zeros(1), result, values, out=result)

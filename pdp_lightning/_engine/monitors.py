@@ -1,0 +1,51 @@
+"""Keeps ModelCheckpoint and EarlyStopping from judging a model that is short of its target."""
+
+from __future__ import annotations
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import Tensor
+
+
+class Monitors:
+    def __init__(self, trainer: pl.Trainer) -> None:
+        callbacks = trainer.checkpoint_callbacks
+        self._savers = [c for c in callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
+        self._stoppers = list(trainer.early_stopping_callbacks)
+        self._limits: dict[EarlyStopping, tuple[float | None, float | None]] = {}
+
+    def forget(self) -> None:
+        """Discard the scores so far. Checkpoints go on being saved, each replacing the oldest."""
+        for saver in self._savers:
+            worst = _worst(saver.mode)
+            saver.kth_value = worst
+            if saver.best_k_models:
+                saver.best_k_models = dict.fromkeys(saver.best_k_models, worst)
+                saver.kth_best_model_path = next(iter(saver.best_k_models))
+                saver.best_model_score = worst
+        for stopper in self._stoppers:
+            stopper.best_score, stopper.wait_count = _worst(stopper.mode), 0
+            limits = stopper.stopping_threshold, stopper.divergence_threshold
+            self._limits.setdefault(stopper, limits)
+            stopper.stopping_threshold = stopper.divergence_threshold = None
+
+    def start_judging(self) -> None:
+        """The target has just been reached."""
+        self.forget()
+        self.release()
+        for saver in self._savers:
+            saver.best_model_path, saver.best_model_score = "", None
+
+    def release(self) -> None:
+        while self._limits:
+            stopper, limits = self._limits.popitem()
+            stopper.stopping_threshold, stopper.divergence_threshold = limits
+
+    def without_best(self) -> list[str]:
+        """The monitored metrics that were checkpointed only before the target was reached."""
+        return [str(s.monitor) for s in self._savers if s.best_k_models and not s.best_model_path]
+
+
+def _worst(mode: str) -> Tensor:
+    return torch.tensor(torch.inf if mode == "min" else -torch.inf)

@@ -1,0 +1,279 @@
+"""One pruning run, with no knowledge of Lightning's hooks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pdp_lightning._engine import denormals
+from pdp_lightning._engine.allocation import SHARED, Allocation
+from pdp_lightning._engine.blocks import Array, Block
+from pdp_lightning._engine.kernels import choose_kernels
+from pdp_lightning._engine.layers import Layer
+from pdp_lightning._engine.method import Method, Step
+from pdp_lightning._engine.schedule import CURVES, Clock, Plan
+from pdp_lightning._engine.selection import Selection, select, select_below
+from pdp_lightning._engine.settings import Settings
+from pdp_lightning._engine.shards import Shards, local
+from pdp_lightning._engine.storage import Storage
+from pdp_lightning._engine.views import View, Views
+
+
+class Pruner:
+    """Call `begin` or `load` first. A step is `show_effective`, `backward`, then `advance`."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        make_method: Callable[[Pruner], Method],
+        layers: Sequence[Layer],
+        optimizers: Sequence[Optimizer],
+        clock: Clock,
+        plan: Plan,
+    ) -> None:
+        params = [layer.param for layer in layers]
+        if len(devices := {local(param).device for param in params}) > 1:
+            raise ValueError(
+                f"The prunable weights lie on several devices ({sorted(map(str, devices))}). "
+                "Move them to one, or use `include` to prune those on one device."
+            )
+        self.settings, self.layers, self.optimizers = settings, layers, optimizers
+        self.clock, self.plan = clock, plan
+        self.sizes = np.array([layer.size for layer in layers])
+        self.shards = Shards(params)
+        self.kernels = choose_kernels(devices.pop(), {p.dtype for p in params}, self.sizes.sum())
+
+        self.position = 0
+        self.fraction = 0.0
+        """How far up the ramp the current mask is."""
+        self.thresholds = np.zeros(len(layers))
+        self.pruned, self.regrown, self.dropped = np.zeros((3, len(layers)), np.int64)
+        """Per layer. Flips are totals since the run began."""
+        self._flips_taken = np.zeros((2, len(layers)), np.int64)
+        self._committing: tuple[Selection, float] | None = None
+
+        self.method = make_method(self)
+        members = [[bool(group) for group in self._groups(opt)] for opt in optimizers]
+        owners = list(zip(*members, strict=True))
+        self.storage = Storage(
+            layers, owners, self.kernels, self.method.per_weight, settings.keep_zeros
+        )
+        self.blocks = self.storage.blocks
+        self.views = Views(self.storage, self.method)
+
+    @property
+    def at_target(self) -> bool:
+        return not self.settings.targeted or self.allocation.count(self.fraction) == self.target
+
+    @property
+    def target(self) -> int:
+        return self.allocation.total
+
+    def begin(self, position: int) -> None:
+        self.position = position
+        self._allocate(new=range(len(self.layers)))
+        self.views.invalidate()
+        self._refresh(due=self.plan.ramp_end <= position or not self.settings.targeted)
+
+    def show_effective(self) -> None:
+        self.views.absorb_edits(self.blocks)
+        self.views.show(View.EFFECTIVE, self.blocks)
+
+    def show_hard(self) -> None:
+        self.views.absorb_edits(self.views.holding(View.EFFECTIVE))
+        self.views.show(View.HARD, self.blocks)
+
+    def blocks_of(self, optimizer: Optimizer) -> list[Block]:
+        groups = self._groups(optimizer)
+        return [block for block in self.blocks if any(groups[p.layer] for p in block.pieces)]
+
+    def backward(self, optimizer: Optimizer, blocks: list[Block], grad_scale: float) -> None:
+        """Apply the chain rule to the gradients, and give the optimizer the stored weights."""
+        self.views.absorb_edits(blocks)
+        step = Step(self._groups(optimizer), grad_scale)
+        self.method.before_backward(step)
+        for block in blocks:
+            parts = self.storage.grads(block)
+            grad = self.storage.read(block, parts)
+            if block.held is not None:
+                grad.masked_fill_(block.held, 0)
+            self.method.backward(block, grad)
+            self.storage.write(block, parts, grad)
+            self.views.hand_over(block)
+        self.method.after_backward(step)
+
+    def advance(self, position: int) -> None:
+        """After an optimizer step: recompute the thresholds, count the flips, show the result."""
+        self.views.absorb_edits(self.blocks)
+        self.views.invalidate()
+        previous, self.position = self.position, max(position, self.position)
+        flush_due = self.position // denormals.INTERVAL > previous // denormals.INTERVAL
+        if flush_due and self.kernels.device.type == "cpu" and self.pruned.any():
+            denormals.flush(self.storage, self.optimizers)
+        ramp_ended = self.position >= self.plan.ramp_end and self.fraction < 1
+        self._refresh(due=ramp_ended or self.method.is_due(previous, self.position))
+
+    def recover(self) -> None:
+        """After an exception: one whole mask, applied. Talks to no other rank."""
+        self.views.invalidate()
+        if self._committing is not None:
+            self._apply(*self._committing, Shards())
+        self.method.prepare()
+        self.views.show(View.HARD, self.blocks)
+
+    def zeros(self) -> Array:
+        """Each layer's zeros, counted in the model's own parameters."""
+        values = ((b, self.storage.read(b, self.storage.live(b))) for b in self.blocks)
+        parts = [self.kernels.zeros(block, flat) for block, flat in values]
+        return self.shards.total(self.kernels.by_layer(self.blocks, parts, len(self.layers)))
+
+    def take_flips(self) -> Array:
+        """Each layer's regrown and dropped weights since the last call."""
+        totals = np.stack([self.regrown, self.dropped])
+        recent, self._flips_taken = totals - self._flips_taken, totals
+        return recent
+
+    def pruned_weights(self) -> Iterator[tuple[Layer, Tensor]]:
+        """This rank's hard-pruned weights, for when the parameters hold something else."""
+        parts = [[tensors["weight"][:0]] for tensors in self.storage.tensors]
+        for block in self.blocks:
+            for piece, part in zip(block.pieces, block.split(self.views.pruned(block)), strict=True):
+                parts[piece.layer].append(part)
+        return ((layer, torch.cat(rows)) for layer, rows in zip(self.layers, parts, strict=True))
+
+    def state(self) -> dict[str, Any]:
+        """Everything that a later step depends on. Tensors are views of this rank's storage."""
+        for block in self.views.holding(View.STORED):
+            self.storage.store(block)
+        numbers = {name: values.tolist() for name, values in self._numbers().items()}
+        return {
+            "clock": asdict(self.clock),
+            "plan": asdict(self.plan),
+            "position": self.position,
+            "fraction": self.fraction,
+            "extra_parameters": self.method.extra_parameters(),
+            "layers": {
+                layer.name: {
+                    "names": list(layer.names),
+                    "shape": list(layer.param.shape),
+                    "tensors": dict(self.storage.tensors[index]),
+                    "numbers": {name: values[index] for name, values in numbers.items()},
+                }
+                for index, layer in enumerate(self.layers)
+            },
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        """Continue from `state`. Layers that it lacks join the run, on a new ramp."""
+        self.position, self.fraction = state["position"], state["fraction"]
+        saved = {
+            index: state["layers"][layer.name]
+            for index, layer in enumerate(self.layers)
+            if layer.name in state["layers"]
+        }
+        for index, entry in saved.items():
+            for name, tensor in self.storage.tensors[index].items():
+                value = entry["tensors"][name]
+                tensor.copy_(value if value.shape == tensor.shape else self.shards.part(value))
+        new = [index for index in range(len(self.layers)) if index not in saved]
+        self._allocate(new)
+        for name, values in self._numbers().items():
+            if not (new and name == "final"):
+                values[list(saved)] = [entry["numbers"][name] for entry in saved.values()]
+        if new:
+            self.allocation.start = self.pruned.copy()
+            self.plan, self.fraction = self.plan.restarted(self.position, self.clock.total), 0.0
+        self.method.prepare()
+        self.views.absorb_edits(self.blocks)
+
+    def _numbers(self) -> dict[str, Array]:
+        return self.method.per_layer | {
+            "threshold": self.thresholds,
+            "pruned": self.pruned,
+            "regrown": self.regrown,
+            "dropped": self.dropped,
+            "regrown_logged": self._flips_taken[0],
+            "dropped_logged": self._flips_taken[1],
+            "start": self.allocation.start,
+            "final": self.allocation.final,
+        }
+
+    def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
+        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+        return [groups.get(id(layer.param), {}) for layer in self.layers]
+
+    def _allocate(self, new: Sequence[int]) -> None:
+        held = np.zeros(len(self.layers), np.int64)
+        if self.settings.keep_zeros:
+            zeros = self.zeros()
+            for index in new:
+                # A layer of nothing but zeros was initialized so, not pruned.
+                if zeros[index] < self.sizes[index]:
+                    tensors = self.storage.tensors[index]
+                    tensors["held"].copy_(tensors["weight"] == 0)
+                    tensors["keep"].copy_(~tensors["held"])
+            counts = torch.stack([tensors["held"].sum() for tensors in self.storage.tensors])
+            held = self.shards.total(counts.cpu().numpy())
+        self.pruned = held.copy()
+        settings = self.settings
+        sparsity = settings.sparsity if settings.targeted else held.sum() / self.sizes.sum()
+        self.allocation = Allocation(settings.allocation, sparsity, self.layers, held)
+
+    def _refresh(self, due: bool) -> None:
+        ratios_open = (self.allocation.final == SHARED).all()
+        once = self.settings.allocation == "global_once"
+        if once and ratios_open and self.position >= self.plan.ramp_start:
+            self.allocation.fix_ratios(self._select)
+        if due:
+            progress = self.plan.ramp_progress(self.position)
+            fraction = CURVES[self.settings.curve](progress)
+            cuts = self.method.own_cuts()
+            if cuts is None:
+                selection = self.allocation.choose(fraction, self._select)
+            else:
+                selection = select_below(cuts, self.kernels)
+            self._committing = selection, fraction
+            self._apply(selection, fraction, self.shards)
+        self.method.prepare()
+        self.views.show(View.HARD, self.blocks)
+
+    def _score(self, block: Block, span: slice) -> Tensor:
+        scores = self.method.score(block, span)
+        # Held zeros are pruned already, and stand outside the ranking.
+        return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
+
+    def _select(self, groups: Array, counts: Array) -> Selection:
+        selection = select(self.blocks, self._score, groups, counts, self.kernels, self.shards)
+        if selection.pruned.sum() != counts.sum() or not np.isfinite(selection.threshold).all():
+            raise FloatingPointError(
+                f"Weights became NaN or infinite at step {self.position}, so they cannot be "
+                "ranked. Lower the learning rate or clip gradients, and resume from a checkpoint."
+            )
+        return selection
+
+    def _apply(self, selection: Selection, fraction: float, shards: Shards) -> None:
+        """Make `selection` the mask. Running it again after an interruption does no harm."""
+        kept, flipped = [], []
+        for block in self.blocks:
+            keep = selection.keep(block, self._score, self.kernels)
+            if block.held is not None:
+                keep &= ~block.held
+            kept.append(self.kernels.count(block, keep))
+            flipped.append(self.kernels.count(block, self.kernels.differ(keep, block.keep)))
+            block.keep.copy_(keep)
+        counts = [self.kernels.by_layer(self.blocks, x, len(self.layers)) for x in (kept, flipped)]
+        survivors, flips = shards.total(np.stack(counts))
+        pruned = self.sizes - survivors
+        if shards is not self.shards and self.settings.targeted:
+            pruned = selection.pruned + self.allocation.held
+        growth = pruned - self.pruned
+        dropped = np.maximum((flips + growth) // 2, np.maximum(growth, 0))
+        self.dropped, self.regrown = self.dropped + dropped, self.regrown + dropped - growth
+        self.pruned, self.thresholds, self.fraction = pruned, selection.threshold, fraction
+        self._committing = None

@@ -1,0 +1,201 @@
+"""When pruning happens: the run's clock, and the phases laid out on it."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+import lightning.pytorch as pl
+
+Duration = int | float | str
+"""Steps as an int, a fraction of the run as a float, or text such as "5 epochs" or "200 steps"."""
+
+Curve = Literal["cubic", "linear", "sigmoid"]
+
+DEFAULT_WARMUP = 0.15
+DEFAULT_RAMP = 0.45
+DEFAULT_ANNEAL = 0.3
+_SIGMOID_STEEPNESS = 12
+
+
+def logistic(progress: float) -> float:
+    """OptG's curve, with the ramp's middle at `progress` 0.5."""
+    return (1 + math.tanh(_SIGMOID_STEEPNESS * (progress - 0.5) / 2)) / 2
+
+
+CURVES: dict[str, Callable[[float], float]] = {
+    "cubic": lambda p: 1 - (1 - p) ** 3,
+    "linear": lambda p: p,
+    "sigmoid": lambda p: (logistic(p) - logistic(0)) / (logistic(1) - logistic(0)),
+}
+
+
+def parse_duration(name: str, value: Duration) -> tuple[float, str]:
+    """An amount and its unit: "step", "epoch" or "run"."""
+    if isinstance(value, str):
+        if found := re.fullmatch(r"\s*(\d*\.?\d+)\s*(step|epoch)s?\s*", value, re.IGNORECASE):
+            return float(found[1]), found[2].lower()
+    elif type(value) is int and value >= 0:
+        return value, "step"
+    elif isinstance(value, float) and 0 <= value <= 1:
+        return value, "run"
+    raise ValueError(
+        f"{name}={value!r} is not a duration. Give a fraction of the run (0.2), a number of "
+        'steps (500 or "500 steps") or a number of epochs ("5 epochs").'
+    )
+
+
+@dataclass(frozen=True)
+class Clock:
+    """Measures a run in steps, and reaches `total` as the run ends.
+
+    In an ordinary run it equals `global_step`. That alone would not do: it counts each of several
+    optimizers, and an epoch's share of it changes with manual optimization or accumulation.
+    """
+
+    per_epoch: int | None
+    epochs: int | None
+    max_steps: int | None
+
+    @classmethod
+    def of(cls, trainer: pl.Trainer, idle_epochs: int) -> Clock:
+        epochs = trainer.max_epochs or -1
+        return cls(
+            per_epoch=_steps_per_epoch(trainer),
+            epochs=epochs - idle_epochs if epochs > 0 else None,
+            max_steps=trainer.max_steps if trainer.max_steps > 0 else None,
+        )
+
+    @property
+    def total(self) -> int | None:
+        by_epochs = self.per_epoch * self.epochs if self.per_epoch and self.epochs else None
+        return min(filter(None, (by_epochs, self.max_steps)), default=None)
+
+    def read(self, trainer: pl.Trainer, batches_done: int) -> int:
+        """The position after `batches_done` batches of the current epoch."""
+        total, per_epoch_now = self.total, _steps_per_epoch(trainer)
+        if not (total and self.epochs and self.per_epoch and per_epoch_now):
+            return trainer.global_step
+        steps_done = math.ceil(batches_done / trainer.accumulate_grad_batches)
+        done = trainer.current_epoch * per_epoch_now + steps_done
+        by_steps = trainer.global_step * total // self.max_steps if self.max_steps else 0
+        return max(done * total // (self.epochs * per_epoch_now), by_steps)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The clock's positions at which the phases change."""
+
+    ramp_start: int
+    ramp_end: int
+    anneal_end: int
+
+    @property
+    def ramp_steps(self) -> int:
+        return self.ramp_end - self.ramp_start
+
+    def period(self, at_most: int | None) -> int:
+        """Steps between masks that give the ramp ten of them or more."""
+        tenth = self.ramp_steps // 10 if self.ramp_steps else at_most or 100
+        return max(1, min(tenth, at_most or tenth))
+
+    def ramp_progress(self, position: int) -> float:
+        return _progress(position, self.ramp_start, self.ramp_end)
+
+    def anneal_progress(self, position: int) -> float:
+        return _progress(position, self.ramp_end, self.anneal_end)
+
+    def restarted(self, position: int, total: int | None) -> Plan:
+        """The plan for a new ramp from `position`, when more layers start to train."""
+        if position <= self.ramp_start:
+            return self
+        ramp, anneal = self.ramp_steps, self.anneal_end - self.ramp_end
+        if total is None:
+            return Plan(position, position + ramp, position + ramp + anneal)
+        left = max(total - position, 1)
+        end = max(self.ramp_end, position + min(ramp, max(1, left // 2)))
+        return Plan(position, end, min(end + anneal, position + left))
+
+
+@dataclass(frozen=True)
+class Phases:
+    """The durations as the user gave them. None is a default that scales with the run."""
+
+    warmup: Duration | None = None
+    ramp: Duration | None = None
+    anneal: Duration | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                parse_duration(name, value)
+
+    def plan(self, clock: Clock, origin: int) -> Plan:
+        """Lay the phases out over what is left of the run after `origin`."""
+        length = None if clock.total is None else max(clock.total - origin, 1)
+        warmup, ramp, anneal = (
+            None if value is None else _steps(name, value, length, clock.per_epoch)
+            for name, value in vars(self).items()
+        )
+        if length is None:
+            if warmup is None or ramp is None:
+                raise _unknown_length()
+            anneal = ramp if anneal is None else anneal
+        else:
+            if warmup is None:
+                room = length - (ramp or 0) - (anneal or 0)
+                warmup = max(0, min(int(DEFAULT_WARMUP * length), room))
+            if ramp is None:
+                share = round((length - warmup) * DEFAULT_RAMP / (1 - DEFAULT_WARMUP))
+                ramp = max(1, min(share, length - warmup - (anneal or 0)))
+            if anneal is None:
+                share_of_rest = DEFAULT_ANNEAL / (1 - DEFAULT_WARMUP - DEFAULT_RAMP)
+                anneal = max(0, round((length - warmup - ramp) * share_of_rest))
+            if warmup + ramp + anneal > length:
+                annealing = f", then {anneal} of annealing" if anneal else ""
+                raise ValueError(
+                    f"The run has {length} steps, too few for {warmup} of warm-up and {ramp} of "
+                    f"ramp{annealing}. Shorten those, leave them out so that they scale with the "
+                    "run, or raise max_epochs or max_steps."
+                )
+        return Plan(origin + warmup, origin + warmup + ramp, origin + warmup + ramp + anneal)
+
+
+def _steps(name: str, value: Duration, length: int | None, per_epoch: int | None) -> int:
+    amount, unit = parse_duration(name, value)
+    scale = {"step": 1, "epoch": per_epoch, "run": length}[unit]
+    if scale is None and amount:
+        if unit == "run":
+            raise _unknown_length()
+        raise ValueError(
+            f"{name}={value!r} is in epochs, but the training data has no length. Give it in "
+            "steps, or set Trainer(limit_train_batches=...) to the batches in an epoch."
+        )
+    # Rounded down, so that fractions which add up to 1 fit into any run.
+    return int(amount * (scale or 0) + 1e-9)
+
+
+def _unknown_length() -> ValueError:
+    return ValueError(
+        "The length of this run is unknown (the data has no length, or epochs are unlimited), so "
+        "the pruning phases cannot scale with it. Set Trainer(max_steps=...), or give both "
+        "phases in steps, such as warmup=1000, ramp=5000."
+    )
+
+
+def _steps_per_epoch(trainer: pl.Trainer) -> int | None:
+    batches = trainer.num_training_batches
+    if math.isinf(batches):
+        if not isinstance(trainer.limit_train_batches, int):
+            return None
+        batches = trainer.limit_train_batches
+    return math.ceil(batches / trainer.accumulate_grad_batches)
+
+
+def _progress(position: int, start: int, end: int) -> float:
+    if position >= end:
+        return 1.0
+    return 0.0 if position <= start else (position - start) / (end - start)

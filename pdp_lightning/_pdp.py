@@ -1,0 +1,168 @@
+"""PDP: Cho, Adya and Naik, "Parameter-free Differentiable Pruning is All You Need" (2023)."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.allocation import AllocationSpec
+from pdp_lightning._engine.blocks import Array, Block
+from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning._engine.kernels import PerLayer
+from pdp_lightning._engine.method import Method
+from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._engine.schedule import Curve, Duration, Phases
+from pdp_lightning._engine.settings import Patterns, Settings, check_positive
+
+_TEMPERATURE = 0.3
+_FINAL_TEMPERATURE = 0.001
+# Below this, 1 / tau would overflow float32, and the mask hides nothing of consequence.
+_SMALLEST_THRESHOLD = 1e-12
+
+
+class PDPCallback(PruningCallback):
+    """Trains a model through PDP's soft mask, and leaves it with exactly `sparsity` zeros.
+
+    A duration is a fraction of the run (0.2), steps (500, "500 steps") or epochs ("5 epochs").
+
+    Args:
+        sparsity: The fraction of the prunable weights that end as zeros.
+        allocation: How layers share the pruning: "global" (one ranking at every step),
+            "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
+            globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
+        warmup: Dense training before the ramp. By default 15% of the run.
+        ramp: How long the sparsity takes to reach its target. By default 45% of the run.
+        schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
+        anneal: How long the temperature falls after the ramp. By default 30% of the run.
+        temperature: tau / threshold², until the ramp ends. By default 0.3.
+        final_temperature: tau / threshold², once annealed. By default 0.001.
+        tau: A fixed, absolute temperature, in place of the three arguments above.
+        include: Prune only these name globs or module types.
+        exclude: Leave these name globs or module types dense.
+        keep_zeros: Hold the zeros of an already pruned model.
+    """
+
+    def __init__(
+        self,
+        sparsity: float | None = None,
+        *,
+        allocation: AllocationSpec = "global",
+        warmup: Duration | None = None,
+        ramp: Duration | None = None,
+        schedule: Curve = "cubic",
+        anneal: Duration | None = None,
+        temperature: float | None = None,
+        final_temperature: float | None = None,
+        tau: float | None = None,
+        include: Patterns | None = None,
+        exclude: Patterns | None = None,
+        keep_zeros: bool = False,
+    ) -> None:
+        if tau is None:
+            temperature = _TEMPERATURE if temperature is None else temperature
+            check_positive("temperature", temperature, _TEMPERATURE)
+            if final_temperature is None:
+                final_temperature = min(temperature, _FINAL_TEMPERATURE)
+            check_positive("final_temperature", final_temperature, _FINAL_TEMPERATURE)
+        else:
+            check_positive("tau", tau, 1e-4)
+            if (temperature, final_temperature, anneal) != (None, None, None):
+                raise ValueError(
+                    "tau fixes the temperature, so it cannot be combined with temperature, "
+                    "final_temperature or anneal. Leave out either side."
+                )
+        options = {"temperature": temperature, "final_temperature": final_temperature, "tau": tau}
+        phases = Phases(warmup, ramp, anneal)
+        super().__init__(
+            PDP,
+            Settings(
+                "PDP", options, sparsity, allocation, phases, schedule, include, exclude, keep_zeros
+            ),
+        )
+
+    @classmethod
+    def published(
+        cls,
+        sparsity: float,
+        *,
+        tau: float = 1e-4,
+        warmup: Duration | None = None,
+        ramp: Duration | None = None,
+        include: Patterns | None = None,
+        exclude: Patterns | None = None,
+    ) -> PDPCallback:
+        """The published recipe: a fixed `tau`, ratios fixed after the warm-up, a linear ramp.
+
+        `tau` has to suit the scale of the weights, or rounding the mask can ruin the model.
+        """
+        return cls(
+            sparsity,
+            allocation="global_once",
+            warmup=warmup,
+            ramp=ramp,
+            schedule="linear",
+            tau=tau,
+            include=include,
+            exclude=exclude,
+        )
+
+
+class PDP(Method):
+    soft = True
+
+    def __init__(
+        self, pruner: Pruner, temperature: float, final_temperature: float, tau: float | None
+    ) -> None:
+        super().__init__(pruner)
+        self._hot, self._cold, self._fixed_tau = temperature, final_temperature, tau
+        # A mask this far out on its tail is rounded to zero, before it breeds denormal numbers.
+        self._cutoff = -30.0 if self.kernels.dtype == torch.float32 else -200.0
+
+    def prepare(self) -> None:
+        thresholds = self.pruner.thresholds
+        cooled = self.pruner.plan.anneal_progress(self.pruner.position)
+        tau = self._fixed_tau or self._hot * (self._cold / self._hot) ** cooled * thresholds**2
+        active = thresholds > _SMALLEST_THRESHOLD
+        self._dense = not active.any()
+        self._tau = np.where(active, tau, 0)
+        # A layer with nothing to prune gets a sigmoid that is 1 for any weight.
+        self._t_squared = PerLayer(np.where(active, thresholds**2, -1e3), self.kernels)
+        self._steepness = PerLayer(1 / np.where(active, tau, 1), self.kernels)
+
+    def effective(self, block: Block) -> Tensor:
+        if self._dense:
+            return block.weight
+        return self.kernels.fused(_soft_weights)(block.weight, *self._constants(block))
+
+    def backward(self, block: Block, grad: Tensor) -> None:
+        if not self._dense:
+            self.kernels.fused(_chain_rule)(grad, block.weight, *self._constants(block))
+
+    def temperatures(self) -> Array:
+        return self._tau
+
+    def _constants(self, block: Block) -> tuple[Tensor, Tensor, float]:
+        return self._t_squared.over(block), self._steepness.over(block), self._cutoff
+
+
+def _mask(squares: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float) -> Tensor:
+    """Overwrites `squares`."""
+    return torch.threshold_(squares.sub_(t_squared).mul_(steepness), cutoff, -math.inf).sigmoid_()
+
+
+def _soft_weights(weight: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float) -> Tensor:
+    weight = weight.to(t_squared.dtype)
+    return _mask(weight * weight, t_squared, steepness, cutoff).mul_(weight)
+
+
+def _chain_rule(
+    grad: Tensor, weight: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float
+) -> None:
+    """Multiply `grad` by m + (2w² / tau) m (1 - m)."""
+    weight = weight.to(t_squared.dtype)
+    mask = _mask(weight * weight, t_squared, steepness, cutoff)
+    slope = torch.addcmul(mask, mask, mask, value=-1).mul_(steepness).mul_(weight)
+    grad.mul_(mask.addcmul_(slope, weight, value=2))

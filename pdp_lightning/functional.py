@@ -1,0 +1,68 @@
+"""PDP's threshold and masks as plain tensor functions."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.blocks import Block, pack
+from pdp_lightning._engine.kernels import choose_kernels
+from pdp_lightning._engine.selection import Selection, select
+from pdp_lightning._engine.settings import check_positive, check_ratio
+from pdp_lightning._engine.shards import Shards
+
+__all__ = ["hard_mask", "soft_mask", "threshold"]
+
+
+def threshold(weight: Tensor, sparsity: float) -> Tensor:
+    """The magnitude midway between the largest pruned and the smallest kept weight.
+
+    `round(sparsity * weight.numel())` weights are pruned, though never all of them. If that is
+    none, the threshold is 0. The result is exact, has no gradient, and is float32 or float64.
+    """
+    magnitudes = _Magnitudes(weight, sparsity)
+    return torch.tensor(magnitudes.select().threshold[0], dtype=magnitudes.dtype).to(weight.device)
+
+
+def hard_mask(weight: Tensor, sparsity: float) -> Tensor:
+    """True where a weight is kept. The count is exact: of equal magnitudes, the first ones go."""
+    return _Magnitudes(weight, sparsity).keep().view(weight.shape)
+
+
+def soft_mask(weight: Tensor, threshold: Tensor | float, tau: float) -> Tensor:
+    """`sigmoid((weight² - threshold²) / tau)`, differentiable in `weight` alone."""
+    check_positive("tau", tau, 1e-4)
+    wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
+    constant = torch.as_tensor(threshold, dtype=wide.dtype, device=wide.device).detach()
+    return torch.sigmoid((wide.square() - constant.square()) / tau).to(weight.dtype)
+
+
+class _Magnitudes:
+    """One tensor, laid out for the engine's selection."""
+
+    def __init__(self, weight: Tensor, sparsity: float) -> None:
+        check_ratio("sparsity", sparsity)
+        if not weight.is_floating_point() or not weight.numel():
+            raise ValueError(
+                f"weight must hold floating-point numbers, not {weight.numel()} of {weight.dtype}."
+            )
+        flat = weight.detach().reshape(-1)
+        self._kernels = choose_kernels(flat.device, [flat.dtype], weights=0)
+        self.dtype = self._kernels.dtype
+        self._count = min(round(sparsity * len(flat)), len(flat) - 1)
+        self._blocks = [
+            Block(pieces, flat[span], keep=torch.empty(0))
+            for span, pieces in pack({0: flat.shape}, self._kernels.block_size)
+        ]
+
+    def select(self) -> Selection:
+        groups, counts = np.zeros(1, np.int64), np.array([self._count])
+        return select(self._blocks, self._score, groups, counts, self._kernels, Shards())
+
+    def keep(self) -> Tensor:
+        selection = self.select()
+        return torch.cat([selection.keep(b, self._score, self._kernels) for b in self._blocks])
+
+    def _score(self, block: Block, span: slice) -> Tensor:
+        return block.weight[span].abs().to(self.dtype)
