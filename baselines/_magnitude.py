@@ -40,7 +40,7 @@ class MagnitudeCallback(PruningCallback):
                 {"update_every": update_every},
                 sparsity,
                 allocation,
-                Phases(warmup, ramp),
+                Phases(warmup, ramp, anneal=0),
                 schedule,
                 include,
                 exclude,

@@ -50,7 +50,7 @@ class OptGCallback(PruningCallback):
                 {"update_every": update_every},
                 sparsity,
                 allocation,
-                Phases(warmup, ramp),
+                Phases(warmup, ramp, anneal=0),
                 schedule,
                 include,
                 exclude,

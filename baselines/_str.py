@@ -49,7 +49,7 @@ class STRCallback(PruningCallback):
                 {"s_init": _STEERED_S_INIT},
                 sparsity,
                 allocation,
-                Phases(warmup, ramp),
+                Phases(warmup, ramp, anneal=0),
                 schedule,
                 include,
                 exclude,

@@ -75,7 +75,7 @@ class PDPCallback(PruningCallback):
                     "final_temperature or anneal. Leave out either side."
                 )
         options = {"temperature": temperature, "final_temperature": final_temperature, "tau": tau}
-        phases = Phases(warmup, ramp, anneal)
+        phases = Phases(warmup, ramp, anneal if tau is None else 0)
         super().__init__(
             PDP,
             Settings(

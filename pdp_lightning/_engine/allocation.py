@@ -124,7 +124,7 @@ def _below_shared_cut(selection: Selection, pinned: Array, free: Array) -> bool:
 
 
 def _apportion(total: int, shares: Array, low: Array, high: Array) -> Array:
-    """Integers within their bounds that add up to `total`, as proportional to `shares` as can be."""
+    """Bounded integers that add up to `total`, as proportional to `shares` as they can be."""
     below, above = 0.0, float((high / shares).max())
     for _ in range(100):
         middle = (below + above) / 2

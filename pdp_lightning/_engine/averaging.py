@@ -34,7 +34,7 @@ def with_zeros_of(pruned: Tensor, average: Tensor) -> Tensor:
 
 
 def all_callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
-    return trainer.callbacks  # type: ignore[attr-defined, no-any-return]
+    return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def _first_idle_epoch(trainer: pl.Trainer) -> int | None:

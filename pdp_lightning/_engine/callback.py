@@ -154,7 +154,9 @@ class PruningCallback(pl.Callback):
         """Prune weights that another callback has put into the checkpoint in place of ours."""
         weights, ours = checkpoint["state_dict"], self._unaveraged
         self._unaveraged = {}
-        average = {key: weights[key] for key in ours if weights.get(key, ours[key]) is not ours[key]}
+        average = {
+            key: weights[key] for key in ours if weights.get(key, ours[key]) is not ours[key]
+        }
         if average and (state := checkpoints.find(checkpoint)):
             state["unmasked"] = average
             weights.update({k: averaging.with_zeros_of(ours[k], v) for k, v in average.items()})

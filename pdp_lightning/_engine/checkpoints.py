@@ -60,7 +60,8 @@ def check_layers(state: State, candidates: Collection[Layer]) -> None:
 def map_tensors(state: State, change: Callable[[Tensor, list[int]], Tensor | None]) -> State:
     """A copy of `state` with `change(tensor, layer's shape)` in place of each tensor."""
     layers = {
-        name: entry | {"tensors": {k: change(t, entry["shape"]) for k, t in entry["tensors"].items()}}
+        name: entry
+        | {"tensors": {k: change(t, entry["shape"]) for k, t in entry["tensors"].items()}}
         for name, entry in state["layers"].items()
     }
     return state | {"layers": layers}

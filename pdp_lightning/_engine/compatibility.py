@@ -40,7 +40,7 @@ def check_trainer(trainer: object) -> None:
         if ways > 1:
             raise ValueError(
                 f"Pruning does not support tensor parallelism (tensor_parallel_size={ways}). Use "
-                f"{_FSDP2}, with tensor_parallel_size=1 and data_parallel_size={trainer.world_size}."
+                f"{_FSDP2}, tensor_parallel_size=1 and data_parallel_size={trainer.world_size}."
             )
 
 

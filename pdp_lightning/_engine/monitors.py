@@ -15,27 +15,27 @@ class Monitors:
         self._stoppers = list(trainer.early_stopping_callbacks)
         self._limits: dict[EarlyStopping, tuple[float | None, float | None]] = {}
 
-    def forget(self) -> None:
-        """Discard the scores so far. Checkpoints go on being saved, each replacing the oldest."""
+    def demote_checkpoints(self) -> None:
+        """Discard their scores. Checkpoints go on being saved, each replacing the oldest."""
         for saver in self._savers:
-            worst = _worst(saver.mode)
-            saver.kth_value = worst
+            worst = saver.kth_value = _worst(saver.mode)
             if saver.best_k_models:
                 saver.best_k_models = dict.fromkeys(saver.best_k_models, worst)
                 saver.kth_best_model_path = next(iter(saver.best_k_models))
                 saver.best_model_score = worst
+
+    def start_ranking_checkpoints(self) -> None:
+        self.demote_checkpoints()
+        for saver in self._savers:
+            saver.best_model_path, saver.best_model_score = "", None
+
+    def hold_stopping(self) -> None:
+        """Until `release`, only a metric that is not finite stops the run."""
         for stopper in self._stoppers:
             stopper.best_score, stopper.wait_count = _worst(stopper.mode), 0
             limits = stopper.stopping_threshold, stopper.divergence_threshold
             self._limits.setdefault(stopper, limits)
             stopper.stopping_threshold = stopper.divergence_threshold = None
-
-    def start_judging(self) -> None:
-        """The target has just been reached."""
-        self.forget()
-        self.release()
-        for saver in self._savers:
-            saver.best_model_path, saver.best_model_score = "", None
 
     def release(self) -> None:
         while self._limits:

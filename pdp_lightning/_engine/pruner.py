@@ -72,6 +72,12 @@ class Pruner:
         return not self.settings.targeted or self.allocation.count(self.fraction) == self.target
 
     @property
+    def settled(self) -> bool:
+        """Whether the hard-pruned model is now a fair measure of what the run will deliver."""
+        annealed = self.position >= self.plan.anneal_end or not self.thresholds.any()
+        return self.at_target and annealed
+
+    @property
     def target(self) -> int:
         return self.allocation.total
 
@@ -143,7 +149,9 @@ class Pruner:
         """This rank's hard-pruned weights, for when the parameters hold something else."""
         parts = [[tensors["weight"][:0]] for tensors in self.storage.tensors]
         for block in self.blocks:
-            for piece, part in zip(block.pieces, block.split(self.views.pruned(block)), strict=True):
+            for piece, part in zip(
+                block.pieces, block.split(self.views.pruned(block)), strict=True
+            ):
                 parts[piece.layer].append(part)
         return ((layer, torch.cat(rows)) for layer, rows in zip(self.layers, parts, strict=True))
 
@@ -249,13 +257,7 @@ class Pruner:
         return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
 
     def _select(self, groups: Array, counts: Array) -> Selection:
-        selection = select(self.blocks, self._score, groups, counts, self.kernels, self.shards)
-        if selection.pruned.sum() != counts.sum() or not np.isfinite(selection.threshold).all():
-            raise FloatingPointError(
-                f"Weights became NaN or infinite at step {self.position}, so they cannot be "
-                "ranked. Lower the learning rate or clip gradients, and resume from a checkpoint."
-            )
-        return selection
+        return select(self.blocks, self._score, groups, counts, self.kernels, self.shards)
 
     def _apply(self, selection: Selection, fraction: float, shards: Shards) -> None:
         """Make `selection` the mask. Running it again after an interruption does no harm."""

@@ -114,9 +114,7 @@ def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, 
     """Bounds that very likely enclose the k-th score, and how many scores may lie between them."""
     # A prime stride does not fall into step with the rows of a matrix.
     stride = next(
-        n
-        for n in count(round(size ** (1 / 3)))
-        if all(n % d for d in range(2, math.isqrt(n) + 1))
+        n for n in count(round(size ** (1 / 3))) if all(n % d for d in range(2, math.isqrt(n) + 1))
     )
     parts, skip = [], 0
     for run in runs:

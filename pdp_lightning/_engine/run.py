@@ -48,7 +48,8 @@ class Run:
             self.steps = trainer.global_step
             """The loggers' step axis: optimizer steps, or batches under manual optimization."""
             origin = self._origin(clock)
-            phases = Phases() if trainer.fast_dev_run else settings.phases  # type: ignore[attr-defined]
+            trial = trainer.fast_dev_run  # type: ignore[attr-defined]
+            phases = Phases(anneal=0) if trial else settings.phases
             plan = phases.plan(clock, origin) if settings.targeted else Plan(0, 0, 0)
             self._build(clock, plan, None)
             self._warn_if_pruned_before()
@@ -80,7 +81,8 @@ class Run:
 
     def end_batch(self, batch_idx: int) -> None:
         self._reshard()
-        pruner, was_at_target = self.pruner, self.pruner.at_target
+        pruner = self.pruner
+        was_at_target, was_settled = pruner.at_target, pruner.settled
         stepped = self._training_batch and self.stepper.stepped
         self._training_batch = False
         if stepped:
@@ -89,9 +91,13 @@ class Run:
             pruner.show_hard()
 
         if not pruner.at_target:
-            self.monitors.forget()
+            self.monitors.demote_checkpoints()
         elif not was_at_target:
-            self.monitors.start_judging()
+            self.monitors.start_ranking_checkpoints()
+        if not was_settled:
+            self.monitors.hold_stopping()
+        if pruner.settled:
+            self.monitors.release()
         if stepped or not self.model.automatic_optimization:
             self.steps += 1
             interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
@@ -128,6 +134,12 @@ class Run:
         count, size = int(zeros.sum()), int(pruner.sizes.sum())
         if not pruner.at_target:
             self._warn_cut_short("ended", count)
+        elif not pruner.settled:
+            rank_zero_warn(
+                f"Training ended at step {pruner.position:,}, at the target sparsity but before "
+                f"annealing ends at step {pruner.plan.anneal_end:,}. Rounding a warm mask can "
+                "cost much accuracy. Resume from a checkpoint to finish."
+            )
         elif self.settings.targeted and count != pruner.allocation.requested:
             why = (
                 "some kept weights are zero of themselves"
@@ -218,7 +230,9 @@ def _inventory(model: pl.LightningModule, settings: Settings) -> Inventory:
     inventory = take_inventory(model, include, as_patterns(settings.exclude))
     if isinstance(settings.allocation, Mapping):
         candidates = inventory.candidates
-        named = {x for glob in settings.allocation for x in matching(candidates, glob, "allocation")}
+        named = {
+            x for glob in settings.allocation for x in matching(candidates, glob, "allocation")
+        }
         if settings.sparsity is None:
             inventory.candidates = [layer for layer in candidates if layer in named]
             inventory.skipped |= {x: "not in `allocation`" for x in candidates if x not in named}

@@ -78,6 +78,11 @@ def select(
             start = pieces.stop
     tie_survives = wanted < _sums(equal, groups, len(counts))
     first_kept = np.where(tie_survives, ranking.cut, ranking.above)
+    if not np.isfinite([ranking.cut[counts > 0], first_kept[counts > 0]]).all():
+        raise FloatingPointError(
+            "The weights to prune are NaN or infinite, so they cannot be ranked. If training "
+            "diverged, lower the learning rate or clip gradients, and resume from a checkpoint."
+        )
     cut = PerLayer(ranking.cut[groups], kernels)
     return Selection(cut, first_kept[groups], less + layer_ties, ties)
 

@@ -39,12 +39,15 @@ class Shards:
         self.rank, self.size = 0, 1
         if not any(is_sharded(param) for param in params):
             return
-        layouts = {
-            (getattr(p, "device_mesh", None), getattr(p, "placements", ())) for p in params
-        }
+        layouts = {(getattr(p, "device_mesh", None), getattr(p, "placements", ())) for p in params}
         mesh, placements = next(iter(layouts))
         axes = [axis for axis, place in enumerate(placements) if not place.is_replicate()]
-        if mesh is None or len(layouts) > 1 or len(axes) != 1 or not placements[axes[0]].is_shard(0):
+        if (
+            mesh is None
+            or len(layouts) > 1
+            or len(axes) != 1
+            or not placements[axes[0]].is_shard(0)
+        ):
             raise ValueError(
                 "Pruning needs every prunable weight sharded by rows over one mesh. Call "
                 "fully_shard on all of them with its default placement, and without tensor "

@@ -111,6 +111,7 @@ def _as_flat(parts: Sequence[Tensor | None]) -> Tensor | None:
 
 
 def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
-    pairs = [(t, s) for t, s in zip(targets, sources, strict=True) if t is not None and s is not None]
-    if pairs:
-        torch._foreach_copy_(*zip(*pairs, strict=True))
+    pairs = zip(targets, sources, strict=True)
+    present = [(t, s) for t, s in pairs if t is not None and s is not None]
+    if present:
+        torch._foreach_copy_([target for target, _ in present], [source for _, source in present])

@@ -34,7 +34,9 @@ def print_plan(pruner: Pruner, inventory: Inventory, idle: dict[Layer, str]) -> 
     plan, clock = pruner.plan, pruner.clock
     if settings.targeted:
         total = f" of {clock.total:,}" if clock.total else ""
-        epoch = f" (epoch {max(plan.ramp_end - 1, 0) // clock.per_epoch})" if clock.per_epoch else ""
+        epoch = (
+            f" (epoch {max(plan.ramp_end - 1, 0) // clock.per_epoch})" if clock.per_epoch else ""
+        )
         notes = [
             f"Target: {pruner.target / size:.2%} of {size:,} prunable weights. The ramp starts at "
             f"step {plan.ramp_start:,} and reaches it at step {plan.ramp_end:,}{total}{epoch}."

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: compare bench test test-oldest lint
+
+compare: $(VENV)/installed
+	$(BIN)/pdp compare $(ARGS)
+
+bench: $(VENV)/installed
+	$(BIN)/pdp bench $(ARGS)
+
+test: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
+
+# Mypy cannot follow setuptools' mapping of baselines/ and experiments/, so it gets links.
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed/pdp_lightning
+	cd build/typed/pdp_lightning && ln -s ../../../pdp_lightning/* ../../../baselines ../../../experiments .
+	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p pdp_lightning
+
+CONSTRAINTS ?= constraints.txt
+$(VENV)/installed: pyproject.toml $(CONSTRAINTS)
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,67 @@
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from pdp_lightning._engine import kernels, pruner
+from tests.support.training import METHODS
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+
+
+@pytest.fixture(autouse=True)
+def _scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.fixture(params=METHODS.values(), ids=list(METHODS))
+def method(request):
+    """Every pruning callback that the package exports."""
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def accelerator(request):
+    return request.param
+
+
+@pytest.fixture
+def use_kernels(monkeypatch):
+    """Makes the engine run the given kernels, such as CUDA's, on any device."""
+
+    def use(kind, block_size, fuse=False):
+        def choose(device, dtypes, weights):
+            wide = torch.float64 in dtypes
+            chosen = kind(device, torch.float64 if wide else torch.float32, fuse)
+            chosen.block_size = block_size
+            return chosen
+
+        monkeypatch.setattr(pruner, "choose_kernels", choose)
+
+    return use
+
+
+@pytest.fixture(params=["as chosen", "host, small blocks", "device, small blocks", "device"])
+def any_kernels(request, use_kernels):
+    if request.param != "as chosen":
+        kind = kernels.HostKernels if "host" in request.param else kernels.Kernels
+        use_kernels(kind, 200 if "small" in request.param else kind.block_size)

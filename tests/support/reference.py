@@ -1,0 +1,159 @@
+"""Each method from its formulas, with plain autograd and a sort. Shares no code with the package.
+
+All run for 40 steps: 6 of warm-up, 18 of ramp and 12 of annealing.
+"""
+
+import math
+
+import torch
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+
+STEPS, WARMUP, RAMP, ANNEAL = 40, 6, 18, 12
+
+
+def clip(value):
+    return min(max(value, 0), 1)
+
+
+def lowest(scores, count):
+    """Keep masks, and the value midway across the cut."""
+    values, order = torch.cat([s.detach().flatten() for s in scores]).sort(stable=True)
+    keep = torch.ones_like(values, dtype=torch.bool)
+    keep[order[:count]] = False
+    parts = keep.split([s.numel() for s in scores])
+    middle = float(values[count - 1] + values[count]) / 2 if count else 0.0
+    return [part.view_as(s) for part, s in zip(parts, scores, strict=True)], middle
+
+
+class Magnitude:
+    def __init__(self, sparsity, every=1):
+        self.sparsity, self.every = sparsity, every
+
+    def start(self, weights, optimizer):
+        self.weights, self.optimizer = weights, optimizer
+        self.keep = [torch.ones_like(w, dtype=torch.bool) for w in weights]
+        self.final = round(self.sparsity * sum(w.numel() for w in weights))
+        self.thresholds, self.step = [0.0] * len(weights), 0
+
+    def count(self):
+        return round(self.final * (1 - (1 - clip((self.step - WARMUP) / RAMP)) ** 3))
+
+    def update(self):
+        if self.step % self.every == 0 or self.step == WARMUP + RAMP:
+            self.keep, middle = lowest([w.abs() for w in self.weights], self.count())
+            self.thresholds = [middle] * len(self.weights)
+
+    def before_step(self):
+        pass
+
+    def hard(self):
+        return [w * keep for w, keep in zip(self.weights, self.keep, strict=True)]
+
+    def effective(self):
+        return self.hard()
+
+
+class PDP(Magnitude):
+    def tau(self, t):
+        return 0.3 * t**2 / 300 ** clip((self.step - WARMUP - RAMP) / ANNEAL)
+
+    def effective(self):
+        def soft(w, t):
+            pair = torch.stack([w**2, torch.full_like(w, t**2)])
+            return w * torch.softmax(pair / self.tau(t), 0)[0] if t else w
+
+        return [soft(w, t) for w, t in zip(self.weights, self.thresholds, strict=True)]
+
+
+class PublishedPDP(PDP):
+    def tau(self, t):
+        return 1e-3
+
+    def update(self):
+        if self.step == WARMUP:
+            keep, _ = lowest([w.abs() for w in self.weights], self.final)
+            self.counts = [int((~k).sum()) for k in keep]
+        if self.step >= WARMUP:
+            progress = clip((self.step - WARMUP) / RAMP)
+            for i, w in enumerate(self.weights):
+                [self.keep[i]], self.thresholds[i] = lowest(
+                    [w.abs()], round(progress * self.counts[i])
+                )
+
+
+class PublishedSTR(Magnitude):
+    def __init__(self, s_init):
+        super().__init__(0)
+        self.s_init, self.factor = s_init, 1.0
+
+    def start(self, weights, optimizer):
+        super().start(weights, optimizer)
+        self.s = [weights[0].new_tensor(self.s_init).requires_grad_() for _ in weights]
+        optimizer.add_param_group({"params": self.s})
+
+    def update(self):
+        pass
+
+    def hard(self):
+        pairs = zip(self.weights, self.s, strict=True)
+        return [w.sign() * torch.relu(w.abs() - self.factor * s.sigmoid()) for w, s in pairs]
+
+
+class STR(PublishedSTR):
+    def __init__(self, sparsity):
+        super().__init__(-5.0)
+        self.sparsity, self.factor = sparsity, 0.0
+
+    def update(self):
+        relative = [w.abs() / s.sigmoid() for w, s in zip(self.weights, self.s, strict=True)]
+        _, self.factor = lowest(relative, self.count())
+
+
+class OptG(Magnitude):
+    def start(self, weights, optimizer):
+        super().start(weights, optimizer)
+        self.scores = [torch.zeros_like(w, requires_grad=True) for w in weights]
+        self.score_optimizer = torch.optim.SGD(self.scores, lr=1, momentum=0.9)
+
+    def curve(self, progress):
+        return 1 / (1 + math.exp(-12 * (progress - 0.5)))
+
+    def effective(self):
+        triples = zip(self.weights, self.keep, self.scores, strict=True)
+        return [w * (keep + (score - score.detach())) for w, keep, score in triples]
+
+    def before_step(self):
+        rate = self.optimizer.param_groups[0]["lr"] * self.curve((self.step - WARMUP) / RAMP)
+        self.score_optimizer.param_groups[0]["lr"] = rate
+        self.score_optimizer.step()
+        self.score_optimizer.zero_grad()
+
+    def update(self):
+        if (self.step % self.every == 0 and self.step < STEPS) or self.step == WARMUP + RAMP:
+            now = self.curve(clip((self.step - WARMUP) / RAMP))
+            share = (now - self.curve(0)) / (self.curve(1) - self.curve(0))
+            self.keep, _ = lowest(self.scores, round(share * self.final))
+
+
+def train(model, method, data, accumulate=1, clip_norm=None, penalty=0.0):
+    """Returns the delivered state dict."""
+    names = [name for name, p in model.named_parameters() if p.ndim >= 2]
+    optimizer = model.configure_optimizers()
+    method.start([model.get_parameter(name) for name in names], optimizer)
+    batches = iter(list(data) * STEPS)
+    for step in range(1, STEPS + 1):
+        optimizer.zero_grad()
+        for _ in range(accumulate):
+            inputs, labels = next(batches)
+            effective = dict(zip(names, method.effective(), strict=True))
+            loss = cross_entropy(functional_call(model, effective, inputs), labels)
+            loss = loss + penalty * sum(w.square().sum() for w in effective.values())
+            (loss / accumulate).backward()
+        if clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        method.before_step()
+        optimizer.step()
+        method.step = step
+        method.update()
+    return model.state_dict() | {n: w.detach() for n, w in zip(names, method.hard(), strict=True)}

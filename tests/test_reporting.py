@@ -1,0 +1,110 @@
+"""Logged metrics and printed tables."""
+
+import csv
+import re
+
+import pytest
+import torch
+import wandb
+from lightning.pytorch.loggers import CSVLogger, WandbLogger
+from torch import nn
+
+from pdp_lightning import PDPCallback
+from tests.support import wandb_runs
+from tests.support.training import Net, Recorder, fit, matrices, mlp, on, zeros
+
+
+class OutsideCount:
+    """Counts flips from the zeros that the model shows after each batch."""
+
+    def __init__(self):
+        self.regrown, self.dropped, self.pruned = [], [], torch.tensor(False)
+        self.callback = on(train_batch_end=self.look)
+
+    def look(self, trainer, model):
+        pruned = torch.cat([weight.flatten().cpu() == 0 for weight in matrices(model).values()])
+        self.regrown.append(int((self.pruned & ~pruned).sum()))
+        self.dropped.append(int((~self.pruned & pruned).sum()))
+        self.pruned = pruned
+
+
+@pytest.mark.usefixtures("any_kernels")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_flips_match_an_outside_count(method, accumulate):
+    outside, log, callback = OutsideCount(), Recorder(), method(0.8)
+    options = {"logger": log, "log_every_n_steps": 7, "accumulate_grad_batches": accumulate}
+    model = fit(outside.callback, callback, **options)
+
+    steps, window = 40 // accumulate, 7 * accumulate
+    assert [row["step"] for row in log.rows] == [*range(6, steps, 7), steps]
+    for name, counts in (("regrown", outside.regrown), ("dropped", outside.dropped)):
+        assert log.series(name) == [sum(counts[i : i + window]) for i in range(0, 40, window)]
+    assert sum(outside.regrown) > 0
+    assert (
+        sum(log.series("flips")) == callback.total_flips == sum(outside.regrown + outside.dropped)
+    )
+    layers = matrices(model)
+    assert sum(sum(log.series(f"layer_flips/{name}")) for name in layers) == callback.total_flips
+    assert log.series("sparsity")[-1] == zeros(model) / 900 == log.series("target")[-1] == 0.8
+    for name, weight in layers.items():
+        assert log.series(f"layer_sparsity/{name}")[-1] == int((weight == 0).sum()) / weight.numel()
+
+
+def test_every_method_logs_the_same_names(method):
+    logs = Recorder(), Recorder()
+    for callback, log in zip((method(0.5), PDPCallback(0.5)), logs, strict=True):
+        fit(callback, logger=log)
+    assert logs[0].rows[-1].keys() == logs[1].rows[-1].keys()
+
+
+class Logging(Net):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", loss := self.loss(batch))
+        return loss
+
+
+def test_offline_wandb_run_and_csv_together(tmp_path):
+    outside = OutsideCount()
+    loggers = [WandbLogger(mode="offline", save_dir=tmp_path), CSVLogger(tmp_path)]
+    fit(PDPCallback(0.8), outside.callback, model=Logging(), logger=loggers, log_every_n_steps=6)
+    wandb.finish()
+    wandb.teardown()
+
+    [path] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    history = wandb_runs.history(path)
+    rows = [row for row in history if "pruning/flips" in row]
+    loss_steps = [row["trainer/global_step"] for row in history if "loss" in row]
+    assert [row["trainer/global_step"] for row in rows] == [*loss_steps, 40]
+    assert sum(row["pruning/regrown"] for row in rows) == sum(outside.regrown)
+    assert sum(row["pruning/dropped"] for row in rows) == sum(outside.dropped)
+    assert rows[-1]["pruning/sparsity"] == 0.8
+
+    with open(f"{loggers[1].log_dir}/metrics.csv") as file:
+        flips = [int(row["pruning/flips"]) for row in csv.DictReader(file) if row["pruning/flips"]]
+    assert flips == [row["pruning/flips"] for row in rows]
+
+
+def test_tables(capsys):
+    model = Net()
+    model.add_module("[red]table", nn.Embedding(10, 5))
+    model.net[4].requires_grad_(False)
+    fit(PDPCallback(0.5), model=model, enable_progress_bar=True)
+    text = re.sub(r"[\s│]+", " ", capsys.readouterr().out)
+    assert "net.0.weight 300 pruned" in text
+    assert "net.4.weight 100 skipped: frozen" in text
+    assert "[red]table.weight 50 skipped: embedding" in text
+    assert "reaches it at step 24 of 40 (epoch 2)" in text
+    assert f"net.2.weight 500 {int((model.net[2].weight == 0).sum())}" in text
+    assert "prunable weights 800 400 50.00%" in text
+    assert "all weights 1,000 400 40.00%" in text
+
+
+def test_tables_fold_repeated_layers(capsys):
+    model = Net(lambda: nn.Sequential(*(nn.Linear(12, 12) for _ in range(50)), mlp()))
+    fit(PDPCallback(0.5), model=model, max_steps=2, enable_progress_bar=True)
+    assert capsys.readouterr().out.count("net.*.weight (50 layers)") == 2
+
+
+def test_silent_when_the_trainer_is(method, capsys):
+    fit(method(0.5))
+    assert capsys.readouterr().out == ""
