@@ -55,5 +55,5 @@ class Magnitude(Method):
         self._update_every = update_every
 
     def is_due(self, previous: int, position: int) -> bool:
-        period = self._update_every or self.pruner.plan.period(at_most=10)
+        period = self._update_every or self.pruner.plan.period(masks=10, at_most=10)
         return position // period > previous // period

@@ -24,7 +24,7 @@ class OptGCallback(PruningCallback):
     """A hard mask on the lowest of one learned score per weight.
 
     Args:
-        update_every: Steps between new masks. By default an epoch, or fewer in a short ramp.
+        update_every: Steps between new masks. By default a hundredth of the ramp, up to an epoch.
 
     The other arguments are `PDPCallback`'s.
     """
@@ -82,10 +82,10 @@ class OptG(Method):
         super().backward(block, grad)
 
     def is_due(self, previous: int, position: int) -> bool:
-        clock = self.pruner.clock
+        clock, plan = self.pruner.clock, self.pruner.plan
         if position == clock.total:
             return False  # A mask is built for the training that follows it.
-        period = self._update_every or self.pruner.plan.period(at_most=clock.per_epoch)
+        period = self._update_every or plan.period(masks=100, at_most=clock.per_epoch or 1000)
         return position // period > previous // period
 
     def extra_parameters(self) -> int:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
-
 from pdp_lightning._engine.settings import check_ratio
+from pdp_lightning.experiments.bench import CONTENDERS, PARTS
 from pdp_lightning.experiments.methods import NAMES
+from pdp_lightning.experiments.quiet import quiet_lightning
 
-_OPTIONAL = {"psutil", "sklearn", "transformers", "wandb"}
+_OPTIONAL = {"sklearn", "transformers", "wandb"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -27,6 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
                 from pdp_lightning.experiments.compare import compare
 
                 compare(**options)
+            else:
+                from pdp_lightning.experiments.bench.report import bench
+
+                bench(**options)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _OPTIONAL:
             raise
@@ -36,22 +37,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
             'extra; in a checkout: pip install ".[all]"\n',
         )
     except OSError as error:
-        parser.exit(1, f"pdp {command}: {error}. Check that --out can be written to.\n")
-
-
-@contextmanager
-def quiet_lightning() -> Iterator[None]:
-    """Without this, every Trainer prints its hardware and tips between the results."""
-    logger = logging.getLogger("lightning.pytorch")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*LeafSpec")
-            yield
-    finally:
-        logger.setLevel(level)
+        if command != "compare":
+            raise
+        parser.exit(1, f"pdp compare: {error}. Check that --out can be written to.\n")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,6 +72,26 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument(
         "--wandb-project", metavar="NAME", help="log to this W&B project (default: stay offline)"
     )
+
+    bench = commands.add_parser("bench", help="time training steps against dense ones")
+    bench.add_argument(
+        "--only", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)"
+    )
+    bench.add_argument(
+        "--contenders",
+        nargs="+",
+        type=str.lower,
+        choices=CONTENDERS,
+        default=CONTENDERS,
+        help="what to time against dense (default: all)",
+    )
+    bench.add_argument("--sparsity", type=_ratio, default=0.9, metavar="RATIO", help="default: 0.9")
+    bench.add_argument(
+        "--rounds", type=_count, metavar="N", help="timed turns of each (default: by workload)"
+    )
+    bench.add_argument(
+        "--device", choices=["cpu", "cuda"], help="default: cuda where there is a GPU"
+    )
     return parser
 
 
@@ -97,6 +105,12 @@ def _ratio(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return float(value)
+
+
+def _count(text: str) -> int:
+    if not (text.isdecimal() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is no count. Give a whole number, 1 or more.")
+    return int(text)
 
 
 def _seed(text: str) -> int:

@@ -36,7 +36,7 @@ class PDPCallback(PruningCallback):
         warmup: Dense training before the ramp. By default 15% of the run.
         ramp: How long the sparsity takes to reach its target. By default 45% of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
-        anneal: How long the temperature falls after the ramp. By default 30% of the run.
+        anneal: How long the temperature falls after the ramp. By default 20% of the run.
         temperature: tau / threshold², until the ramp ends. By default 0.3.
         final_temperature: tau / threshold², once annealed. By default 0.001.
         tau: A fixed, absolute temperature, in place of the three arguments above.

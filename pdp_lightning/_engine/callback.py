@@ -138,7 +138,7 @@ class PruningCallback(pl.Callback):
         state = checkpoints.find(checkpoint)
         if state is not None and trainer.state.fn == "fit":
             checkpoints.check_settings(state, self._settings)
-            checkpoint.get("state_dict", {}).update(state.pop("unmasked", {}))
+            checkpoint.get("state_dict", {}).update(state.pop("average", {}))
         if self._run is None:
             self._saved, self._shards = state, Shards()
 
@@ -158,7 +158,7 @@ class PruningCallback(pl.Callback):
             key: weights[key] for key in ours if weights.get(key, ours[key]) is not ours[key]
         }
         if average and (state := checkpoints.find(checkpoint)):
-            state["unmasked"] = average
+            state["average"] = average
             weights.update({k: averaging.with_zeros_of(ours[k], v) for k, v in average.items()})
 
     def _stop(self, last_act: Callable[[Run], None]) -> None:

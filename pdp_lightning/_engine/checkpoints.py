@@ -82,7 +82,7 @@ def prune_weights(state_dict: dict[str, Any], state: State, pruner: Pruner) -> N
     for key, name in pruned_keys(state_dict, state):
         keys[name].append(key)
     if views.at_rest and shards.group is None:
-        state["unmasked"] = {key: state_dict[key] for names in keys.values() for key in names}
+        state["edited"] = {key: state_dict[key] for names in keys.values() for key in names}
     for layer, part in pruner.pruned_weights():
         whole = shards.whole(part, layer.param.shape)
         for key in keys[layer.name]:

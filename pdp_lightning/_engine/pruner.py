@@ -130,7 +130,7 @@ class Pruner:
         self.views.invalidate()
         if self._committing is not None:
             self._apply(*self._committing, Shards())
-        self.method.prepare()
+            self.method.prepare()
         self.views.show(View.HARD, self.blocks)
 
     def zeros(self) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
@@ -60,6 +61,8 @@ class Run:
             self.steps = saved["steps"]
             plan, saved_clock = Plan(**saved["plan"]), Clock(**saved["clock"])
             _compare_lengths(saved_clock, clock, plan)
+            if "edited" in saved:
+                self.model.load_state_dict(saved["edited"], strict=False)
             self._build(saved_clock, plan, saved)
         self.stepper = Stepper(trainer, self.pruner)
         if self._talkative:
@@ -241,19 +244,15 @@ def _inventory(model: pl.LightningModule, settings: Settings) -> Inventory:
 
 def _compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:
     """A resumed run keeps its saved plan, so it has to be long enough for it."""
-    limits = [
-        limit * (saved.total or 0) // before
-        for limit, before in ((now.epochs, saved.epochs), (now.max_steps, saved.max_steps))
-        if limit and before
-    ]
-    end = min(limits) if limits and saved.total else now.total
+    if (saved.epochs, saved.max_steps) == (now.epochs, now.max_steps):
+        return
+    end = replace(now, per_epoch=saved.per_epoch).total
     if end is not None and end < plan.ramp_end:
         raise ValueError(
             f"The saved run had {saved.total} steps and reaches its target at step "
             f"{plan.ramp_end}, but this one ends at step {end}. Restore max_epochs and max_steps."
         )
-    if (saved.epochs, saved.max_steps) != (now.epochs, now.max_steps):
-        rank_zero_warn(
-            f"The saved run had {saved.total} steps, and this one has {now.total}. Pruning keeps "
-            f"the saved schedule, which reaches the target at step {plan.ramp_end}."
-        )
+    rank_zero_warn(
+        f"The saved run had {saved.total} steps, and this one has {end}. Pruning keeps the saved "
+        f"schedule, which reaches the target at step {plan.ramp_end}."
+    )

@@ -17,7 +17,7 @@ Curve = Literal["cubic", "linear", "sigmoid"]
 
 DEFAULT_WARMUP = 0.15
 DEFAULT_RAMP = 0.45
-DEFAULT_ANNEAL = 0.3
+DEFAULT_ANNEAL = 0.2
 _SIGMOID_STEEPNESS = 12
 
 
@@ -97,10 +97,9 @@ class Plan:
     def ramp_steps(self) -> int:
         return self.ramp_end - self.ramp_start
 
-    def period(self, at_most: int | None) -> int:
-        """Steps between masks that give the ramp ten of them or more."""
-        tenth = self.ramp_steps // 10 if self.ramp_steps else at_most or 100
-        return max(1, min(tenth, at_most or tenth))
+    def period(self, masks: int, at_most: int) -> int:
+        """Steps between masks that give the ramp at least `masks` of them, if it can."""
+        return max(1, min(self.ramp_steps // masks, at_most))
 
     def ramp_progress(self, position: int) -> float:
         return _progress(position, self.ramp_start, self.ramp_end)

@@ -1,0 +1,1 @@
+"""What every exported method promises, for any LightningModule and any supported Trainer."""

@@ -1,6 +1,6 @@
 """Each method from its formulas, with plain autograd and a sort. Shares no code with the package.
 
-All run for 40 steps: 6 of warm-up, 18 of ramp and 12 of annealing.
+All run for 40 steps: 6 of warm-up, 18 of ramp and 8 of annealing.
 """
 
 import math
@@ -9,7 +9,7 @@ import torch
 from torch.func import functional_call
 from torch.nn.functional import cross_entropy
 
-STEPS, WARMUP, RAMP, ANNEAL = 40, 6, 18, 12
+STEPS, WARMUP, RAMP, ANNEAL = 40, 6, 18, 8
 
 
 def clip(value):

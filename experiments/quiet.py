@@ -1,0 +1,25 @@
+"""Silences Lightning's advice while a command prints its own output."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+
+@contextmanager
+def quiet_lightning() -> Iterator[None]:
+    """Without this, every Trainer prints its hardware and tips between the results."""
+    logger = logging.getLogger("lightning.pytorch")
+    level = logger.level
+    logger.setLevel(logging.WARNING)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PossibleUserWarning)
+            warnings.filterwarnings("ignore", ".*LeafSpec")
+            yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,150 @@
+"""The runs of test_distributed.py. Each process of a launch saves what it saw."""
+
+import os
+import sys
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from pdp_lightning import PDPCallback
+from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on
+
+
+def uneven():
+    """Two ranks split the rows of 25 unevenly, and one of them gets nothing of the row of 1."""
+    return nn.Sequential(mlp(), nn.Linear(5, 1), nn.Linear(1, 5))
+
+
+class Model(Net):
+    def __init__(self, ties=False, build=uneven):
+        super().__init__(build, adamw)
+        self.double()
+        if ties:
+            self.make_optimizer = lambda params: torch.optim.SGD(params, lr=0)
+            for weight in self.parameters():
+                weight.data = (weight.data * 8).ceil() / 8 - 1 / 16
+
+    def forward(self, inputs):
+        return self.net(inputs.double())
+
+    def configure_model(self):
+        if self.device_mesh is not None:
+            mesh = self.device_mesh["data_parallel"]
+            fully_shard(self.net[0], mesh=mesh)
+            fully_shard(self.net, mesh=mesh)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch), sync_dist=True)
+
+
+def whole(model):
+    state = model.state_dict()
+    return {
+        k: (v.full_tensor() if hasattr(v, "full_tensor") else v).cpu() for k, v in state.items()
+    }
+
+
+CASES = {name: (method, {}, False) for name, method in METHODS.items()} | {
+    "uniform": (PDPCallback, {"allocation": "uniform"}, False),
+    "ties": (PDPCallback, {}, True),
+    "ties, uniform": (PDPCallback, {"allocation": "erk"}, True),
+}
+
+
+def run(case, *callbacks, ranks=1, **options):
+    method, arguments, ties = CASES[case]
+    log, callback, seen = Recorder(), method(0.8, **arguments), {}
+
+    def look(trainer, model):
+        seen["val_loss"] = trainer.callback_metrics["val_loss"].item()
+        seen["weights"] = whole(model)
+
+    # Rank r takes every second example, so two ranks together see one process's batch.
+    data = loader(4, 8, torch.float64).dataset
+    sampler = torch.utils.data.DistributedSampler(data, ranks, _rank(ranks), shuffle=False)
+    fit(
+        callback,
+        on(train_epoch_end=look),
+        *callbacks,
+        model=Model(ties),
+        data=torch.utils.data.DataLoader(data, 8 // ranks, sampler=sampler),
+        validate=True,
+        devices=ranks,
+        logger=log,
+        log_every_n_steps=3,
+        gradient_clip_val=0.5,
+        **options,
+    )
+    return seen | {"rows": log.rows, "flips": callback.total_flips}
+
+
+def _rank(ranks):
+    return int(os.environ["RANK"]) if ranks > 1 else 0
+
+
+class Traffic(TorchDispatchMode):
+    """Records the largest tensor in any collective."""
+
+    largest = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if "c10d" in str(function):
+            sizes = [x.numel() for x in tree_leaves(args) if isinstance(x, torch.Tensor)]
+            self.largest = max([self.largest, *sizes])
+        return function(*args, **kwargs or {})
+
+
+def footprint(options):
+    """What one rank stores and sends when the thresholds of 120,000 weights are recomputed."""
+    traffic, callback = Traffic(), PDPCallback(0.8, warmup=0, ramp=1)
+    original = callback.on_train_batch_end
+
+    def watched(*args):
+        with traffic:
+            original(*args)
+
+    callback.on_train_batch_end = watched
+    model = Model(build=lambda: nn.Sequential(nn.Linear(12, 10_000)))
+    fit(callback, model=model, devices=2, max_steps=2, **options)
+    return {"sent": traffic.largest, "stored": callback.stored_weights()["net.0.weight"].numel()}
+
+
+def main(kind, accelerator):
+    def options(**arguments):
+        sharded = {"data_parallel_size": 2, "tensor_parallel_size": 1} | arguments
+        strategy = DDPStrategy() if kind == "ddp" else ModelParallelStrategy(**sharded)
+        return {"strategy": strategy, "accelerator": accelerator}
+
+    def save_inside_a_step(trainer, model):
+        if trainer.global_step == 8:
+            trainer.save_checkpoint("inside.ckpt")
+
+    torch.set_num_threads(1)
+    results = {}
+    for case in CASES:
+        saver = ModelCheckpoint(case, "{step}", save_top_k=-1, every_n_epochs=2)
+        results[case] = run(case, saver, ranks=2, **options())
+        if case in METHODS:
+            path = f"{case}/step=8.ckpt"
+            results[case, "resumed"] = run(case, ranks=2, ckpt_path=path, **options())
+    savers = (
+        ModelCheckpoint("one file", "{step}", save_top_k=-1),
+        on(after_backward=save_inside_a_step),
+    )
+    run("pdp", *savers, ranks=2, **options(save_distributed_checkpoint=False))
+    if kind == "fsdp":
+        results["footprint"] = footprint(options())
+        try:
+            run("pdp", ranks=2, **options(data_parallel_size=1, tensor_parallel_size=2))
+        except ValueError as error:
+            results["tensor parallel"] = str(error)
+    torch.save(results, f"rank{_rank(2)}.pt")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

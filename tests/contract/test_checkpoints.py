@@ -1,0 +1,127 @@
+import copy
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from tests.support.training import (
+    METHODS,
+    Net,
+    assert_same,
+    fit,
+    load,
+    loader,
+    make_trainer,
+    matrices,
+    on,
+    snapshot,
+    zeros,
+)
+
+
+class Watched(Net):
+    def on_fit_start(self):
+        self.validated = {}
+
+    def validation_step(self, batch, batch_idx):
+        self.validated[self.global_step] = snapshot(self)
+        super().validation_step(batch, batch_idx)
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, accelerator, tmp_path):
+    saver = ModelCheckpoint(
+        tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4, save_weights_only=weights_only
+    )
+    options = {"val_check_interval": 4, "accelerator": accelerator}
+    model = fit(saver, method(0.8), model=Watched(), validate=True, **options)
+    counts = []
+    for step in range(4, 41, 4):
+        path = tmp_path / f"step={step}.ckpt"
+        assert list(load(path)["state_dict"]) == list(Net().state_dict())
+        assert_same(loaded := Net.load_from_checkpoint(path), model.validated[step])
+        counts.append(zeros(loaded))
+    assert counts == sorted(counts)
+    assert counts[0] == 0 < counts[3] < counts[5] == 720
+
+
+def test_checkpoints_load_without_this_library(tmp_path):
+    for name, method in METHODS.items():
+        fit(method(0.8)).trainer.save_checkpoint(f"{name}.ckpt")
+    script = """
+import glob, sys
+sys.modules["pdp_lightning"] = None
+import lightning as L
+from torch import nn
+
+class Net(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(
+            nn.Linear(12, 25), nn.Tanh(), nn.Linear(25, 20), nn.Tanh(), nn.Linear(20, 5)
+        )
+
+for path in glob.glob("*.ckpt"):
+    print(sum(int((p == 0).sum()) for p in Net.load_from_checkpoint(path).parameters()))
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert result.stdout.split() == [b"720"] * len(METHODS)
+
+
+@pytest.mark.parametrize("hook", ["after_backward", "before_optimizer_step"])
+def test_a_checkpoint_from_inside_a_step(method, hook):
+    def save(trainer, model):
+        if trainer.global_step == 16:
+            trainer.save_checkpoint("inside.ckpt")
+
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1)
+    assert_same(fit(method(0.8), on(**{hook: save}), saver), fit(method(0.8)))
+    inside, before = load("inside.ckpt"), load("step=16.ckpt")
+    assert_same(inside["state_dict"], before["state_dict"])
+    for name, entry in before["callbacks"][method.__name__]["layers"].items():
+        saved = inside["callbacks"][method.__name__]["layers"][name]
+        assert_same(saved["tensors"]["weight"], entry["tensors"]["weight"])
+
+
+@pytest.mark.parametrize("accumulate", [1, 4])
+def test_saving_validating_and_copying_do_not_change_training(method, accumulate, accelerator):
+    def disturb(trainer, model):
+        trainer.save_checkpoint("full.ckpt")
+        trainer.save_checkpoint("weights.ckpt", weights_only=True)
+        copy.deepcopy(model).net[0].weight.data.zero_()
+
+    options = {"accumulate_grad_batches": accumulate, "accelerator": accelerator, "max_epochs": 3}
+    disturbed = fit(
+        on(train_batch_end=disturb), method(0.8), validate=True, val_check_interval=3, **options
+    )
+    assert_same(disturbed, fit(method(0.8), **options))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_copy_during_the_run_is_pruned_independent_and_trainable(method, clone):
+    callback, copies = method(0.8), []
+
+    def take(trainer, model):
+        copies.append((clone(model), clone(callback), snapshot(model)))
+
+    fit(on(train_epoch_end=take), callback)
+    twin, twin_callback, then = copies[3]
+    assert_same(twin, then)
+    assert_same(twin_callback.masks(), {name: w != 0 for name, w in matrices(then).items()})
+    assert zeros(twin) == 720
+    assert zeros(fit(method(0.9, keep_zeros=True), model=twin)) == 810
+
+
+def test_test_and_predict_use_the_hard_mask(method, accelerator):
+    trainer = make_trainer(method(0.8), ModelCheckpoint("."), accelerator=accelerator)
+    trainer.fit(model := Net(), loader())
+    [(inputs, labels)] = data = loader(1)
+    plain = Net()
+    plain.load_state_dict(model.state_dict())
+    assert zeros(plain) == 720
+    torch.testing.assert_close(trainer.predict(model, data)[0], plain(inputs))
+    [scores] = trainer.test(Net(seed=1), data, ckpt_path="best", verbose=False)
+    assert scores["test_loss"] == pytest.approx(plain.loss((inputs, labels)).item(), rel=1e-5)

@@ -1,0 +1,131 @@
+import signal
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import OnExceptionCheckpoint
+
+from pdp_lightning._engine.kernels import HostKernels
+from pdp_lightning._engine.selection import Selection
+from pdp_lightning._engine.storage import Storage
+from tests.support.training import (
+    Net,
+    assert_same,
+    fit,
+    load,
+    loader,
+    make_trainer,
+    matrices,
+    on,
+    snapshot,
+    zeros,
+)
+
+
+@pytest.fixture(autouse=True)
+def _keep_ctrl_c():
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
+def state_after(method, steps):
+    callback, seen = method(0.8), {}
+
+    def look(trainer, model):
+        seen[trainer.global_step] = snapshot(model), callback.stored_weights()
+
+    fit(callback, on(train_batch_end=look))
+    return seen[steps]
+
+
+@pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    "hook",
+    ["train_batch_start", "before_backward", "before_optimizer_step", "validation_batch_end"],
+)
+def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, hook, error):
+    def fail(trainer, model):
+        if trainer.global_step == 16:
+            raise error
+
+    weights, stored = state_after(method, 16)
+    callback, model = method(0.8), Net()
+    figure = f"at {zeros(weights) / 900:.2%} sparsity, short of the 80.00%"
+    with pytest.warns(UserWarning, match=figure), pytest.raises((error, SystemExit)):
+        fit(on(**{hook: fail}), callback, model=model, validate=True)
+    assert_same(model, weights)
+    assert_same(callback.stored_weights(), stored)
+    model.trainer.save_checkpoint("after.ckpt")
+    saved = load("after.ckpt")["callbacks"][method.__name__]["layers"]
+    assert_same({name: entry["tensors"]["weight"] for name, entry in saved.items()}, stored)
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(Storage, "write"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
+)
+def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_kernels):
+    use_kernels(HostKernels, 200)
+    possible = [state_after(method, steps)[1] for steps in (15, 16)]
+    original, calls = getattr(owner, name), []
+
+    def failing(*args):
+        calls.append(name)
+        if len(calls) == 3:
+            raise RuntimeError("interrupted")
+        return original(*args)
+
+    def arm(trainer, model):
+        if trainer.global_step == 15:
+            monkeypatch.setattr(owner, name, failing)
+
+    callback, model = method(0.8), Net()
+    with pytest.raises(RuntimeError, match="interrupted"):
+        fit(callback, on(train_batch_start=arm), model=model)
+    stored, masks = callback.stored_weights(), callback.masks()
+    assert any(all(torch.equal(stored[k], option[k]) for k in stored) for option in possible)
+    assert_same({name: weight != 0 for name, weight in matrices(model).items()}, masks)
+    assert zeros(model) in [zeros(state_after(method, steps)[0]) for steps in (15, 16)]
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted", "ignore:.*without a model")
+def test_a_crashed_run_can_be_finished(method):
+    failures = [RuntimeError]
+
+    def fail(trainer, model):
+        if trainer.global_step == 13 and failures:
+            raise failures.pop()
+
+    model = Net()
+    with pytest.raises(RuntimeError):
+        fit(method(0.8), on(after_backward=fail), OnExceptionCheckpoint("."), model=model)
+    assert_same(load("on_exception.ckpt")["state_dict"], model)
+    assert zeros(fit(method(0.8), ckpt_path="on_exception.ckpt")) == 720
+
+    failures.append(RuntimeError)
+    trainer = make_trainer(method(0.8), on(after_backward=fail))
+    with pytest.raises(RuntimeError):
+        trainer.fit(model := Net(), loader())
+    trainer.fit(model, loader())
+    assert zeros(model) == 720
+
+
+def test_a_run_cut_short_says_so(method):
+    def stop(trainer, model):
+        trainer.should_stop = trainer.global_step == 15
+
+    with pytest.warns(UserWarning, match="short of the 80.00% due at step 24") as caught:
+        model = fit(method(0.8), on(train_batch_end=stop))
+    assert 0 < zeros(model) < 720
+    assert any(f"at {zeros(model) / 900:.2%}" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+def test_divergence_is_an_error(method):
+    class Diverging(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) * (torch.nan if self.global_step == 15 else 1)
+
+    with pytest.raises(FloatingPointError, match="lower the learning rate"):
+        fit(method(0.8), model=Diverging())

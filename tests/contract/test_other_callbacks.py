@@ -1,0 +1,160 @@
+import pytest
+import torch
+from lightning.pytorch import callbacks
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from torch import nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
+
+from tests.support.training import (
+    Net,
+    assert_same,
+    fit,
+    load,
+    loader,
+    matrices,
+    mlp,
+    on,
+    snapshot,
+    zeros,
+)
+
+needs_ema = pytest.mark.skipif(not hasattr(callbacks, "WeightAveraging"), reason="Lightning 2.6+")
+
+
+class Worsening(Net):
+    """Scores best while it is still dense."""
+
+    def validation_step(self, batch, batch_idx):
+        self.log("rising", float(self.current_epoch))
+        self.log("falling", -float(self.current_epoch))
+        self.log("nan", torch.nan)
+
+
+@pytest.mark.parametrize(("monitor", "mode"), [("rising", "min"), ("falling", "max")])
+@pytest.mark.parametrize("top_k", [1, 2])
+def test_the_best_checkpoint_is_at_the_target(method, monitor, mode, top_k, tmp_path):
+    saver = ModelCheckpoint(tmp_path, "{epoch}", monitor=monitor, mode=mode, save_top_k=top_k)
+    fit(saver, method(0.8, schedule="linear"), model=Worsening(), validate=True, max_epochs=10)
+    assert saver.best_model_path.endswith("epoch=5.ckpt")
+    assert [zeros(load(path)["state_dict"]) for path in tmp_path.glob("*.ckpt")] == [720] * top_k
+
+
+def test_the_last_checkpoint_keeps_up_during_the_ramp(method):
+    saved = []
+    look = on(train_epoch_start=lambda t, m: t.current_epoch and saved.append(load("last.ckpt")))
+    saver = ModelCheckpoint(".", monitor="rising", save_last=True)
+    fit(saver, method(0.8), look, model=Worsening(), validate=True)
+    assert [checkpoint["global_step"] for checkpoint in saved[:3]] == [8, 16, 24]
+
+
+def test_no_best_checkpoint_rather_than_a_dense_one(method):
+    saver = ModelCheckpoint(".", monitor="rising")
+    with pytest.warns(UserWarning, match="has no best model"):
+        fit(
+            saver,
+            method(0.8, warmup=24, ramp=16),
+            model=Worsening(),
+            validate=True,
+            check_val_every_n_epoch=3,
+        )
+    assert saver.best_model_path == ""
+
+
+@pytest.mark.filterwarnings("error:Training ended")
+@pytest.mark.parametrize(
+    "rule",
+    [{"patience": 1}, {"divergence_threshold": 0.5}, {"stopping_threshold": 99.0}],
+    ids=lambda rule: next(iter(rule)),
+)
+def test_early_stopping_waits_for_the_target_and_then_works(method, rule):
+    stopper = EarlyStopping("rising", **rule)
+    model = fit(
+        stopper, method(0.8), model=Worsening(), data=loader(2), validate=True, max_epochs=30
+    )
+    assert zeros(model) == 720
+    assert 18 <= model.trainer.current_epoch < 30
+    assert all(getattr(stopper, name) == value for name, value in rule.items())
+
+
+def test_early_stopping_still_catches_nan(method):
+    with pytest.warns(UserWarning, match="short of the 80.00%"):
+        model = fit(EarlyStopping("nan"), method(0.8), model=Worsening(), validate=True)
+    assert model.trainer.current_epoch == 1
+
+
+class Watched(Net):
+    def validation_step(self, batch, batch_idx):
+        self.validated = snapshot(self)
+
+    def on_train_end(self):
+        self.exported = snapshot(self)
+
+
+def ema():
+    return callbacks.WeightAveraging(multi_avg_fn=get_ema_multi_avg_fn(0.9))
+
+
+@needs_ema
+@pytest.mark.parametrize("order", [1, -1])
+def test_ema_is_validated_saved_and_delivered_at_the_target(method, order, accelerator):
+    saver, options = ModelCheckpoint(".", "{step}", save_top_k=-1), {"accelerator": accelerator}
+    model = fit(*[ema(), method(0.8)][::order], saver, model=Watched(), validate=True, **options)
+    assert zeros(model) == zeros(load("step=32.ckpt")["state_dict"]) == 720
+    for other in (model.validated, model.exported, load("step=40.ckpt")["state_dict"]):
+        assert_same(other, model)
+    model.trainer.save_checkpoint("after.ckpt")
+    assert_same(load("after.ckpt")["state_dict"], model)
+    # Neither validating nor resuming disturbs the average.
+    assert_same(fit(ema(), method(0.8), **options), model)
+    assert_same(fit(ema(), method(0.8), ckpt_path="step=16.ckpt", **options), model)
+
+
+@needs_ema
+def test_ema_delivers_the_average_of_the_pruned_models(method):
+    history = []
+    last = fit(method(0.8), on(train_batch_end=lambda t, m: history.append(snapshot(m))))
+    averaged = fit(method(0.8), ema())
+    for name, weight in matrices(last).items():
+        average = history[0][name]
+        for state in history[1:]:
+            average = 0.9 * average + 0.1 * state[name]
+        assert_same(averaged.state_dict()[name], average * (weight != 0), 1e-6)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("batch_norm", [False, True])
+def test_swa_delivers_the_target(method, order, batch_norm, accelerator):
+    def build():
+        return nn.Sequential(mlp(), nn.BatchNorm1d(5)) if batch_norm else mlp()
+
+    swa = StochasticWeightAveraging(0.05, swa_epoch_start=2, annealing_epochs=1)
+    pair, plain = [swa, method(0.8)][::order], Net(build)
+    model = fit(*pair, model=Watched(build), validate=True, accelerator=accelerator)
+    assert zeros(model) == zeros(model.validated) == 720
+    average = swa.state_dict()["average_model_state"]
+    for name, weight in matrices(model).items():
+        expected = average[name].cpu()
+        both = (weight != 0) & (expected != 0)
+        assert_same(weight[both], expected[both])
+    if batch_norm:
+        plain.load_state_dict(model.state_dict())
+        inputs = loader().dataset.tensors[0]
+        assert_same(model.net[1].running_mean, plain.net[0](inputs).mean(0), 1e-5)
+
+
+def test_a_users_own_average_swapped_in_for_validation(method):
+    average = {}
+
+    def update(trainer, model):
+        for name, value in snapshot(model).items():
+            average[name] = 0.9 * average.get(name, value) + 0.1 * value
+
+    def swap(trainer, model):
+        current = snapshot(model)
+        model.load_state_dict(average)
+        average.update(current)
+
+    own = on(train_batch_end=update, validation_start=swap, validation_end=swap)
+    model = fit(own, method(0.8), model=Watched(), validate=True, num_sanity_val_steps=0)
+    assert zeros(average) < zeros(model.validated) == 720
+    assert_same(model, fit(method(0.8)))

@@ -1,0 +1,113 @@
+import pytest
+import torch
+from lightning.pytorch.plugins import MixedPrecision
+from torch import nn
+from torch._dynamo.testing import CompileCounter
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.training import Net, assert_same, fit, loader, mlp, on, snapshot, zeros
+
+
+@pytest.mark.usefixtures("any_kernels")
+@pytest.mark.parametrize(
+    ("precision", "dtype"),
+    [
+        ("bf16-mixed", torch.float32),
+        ("bf16-true", torch.bfloat16),
+        ("16-true", torch.float16),
+        ("64-true", torch.float64),
+    ],
+)
+def test_precisions(method, precision, dtype, accelerator):
+    model = fit(method(0.8), precision=precision, validate=True, accelerator=accelerator)
+    assert zeros(model) == 720
+    assert {p.dtype for p in model.parameters()} == {dtype}
+    inputs, labels = loader().dataset.tensors
+    losses = [m.loss((inputs, labels)).item() for m in (model.float(), fit(method(0.8)))]
+    assert losses[0] == pytest.approx(losses[1], abs=0.05)
+
+
+def test_layers_of_different_dtypes(method):
+    class Mixed(Net):
+        def forward(self, inputs):
+            return self.net[2:](self.net[:2](inputs.bfloat16()).float())
+
+    model = Mixed()
+    model.net[0].bfloat16()
+    assert zeros(fit(method(0.8), model=model)) == 720
+    assert model.net[0].weight.dtype == torch.bfloat16
+
+
+class Scaled(Net):
+    """Computes in float32, so that a power-of-two loss scale has to cancel exactly."""
+
+    def __init__(self, fused, manual, overflow_at=None):
+        super().__init__(optimizer=lambda params: torch.optim.AdamW(params, 0.005, fused=fused))
+        self.automatic_optimization, self.overflow_at = not manual, overflow_at
+
+    def training_step(self, batch, batch_idx):
+        with torch.autocast(self.device.type, enabled=False):
+            loss = self.loss(batch) * (torch.inf if self.global_step == self.overflow_at else 1)
+            if self.automatic_optimization:
+                return loss
+            self.optimizers().zero_grad()
+            self.manual_backward(loss)
+        self.optimizers().step()
+
+
+def with_scaler(accelerator):
+    scaler = torch.amp.GradScaler(accelerator, init_scale=1024, growth_interval=7)
+    return {"plugins": MixedPrecision("16-mixed", accelerator, scaler), "accelerator": accelerator}
+
+
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_gradient_scaler_cancels(method, fused, manual, accelerator):
+    scaled = fit(method(0.8), model=Scaled(fused, manual), **with_scaler(accelerator))
+    assert_same(scaled, fit(method(0.8), model=Scaled(fused, manual), accelerator=accelerator))
+
+
+@pytest.mark.parametrize("manual", [False, True])
+@pytest.mark.parametrize("fused", [False, True])
+def test_an_overflow_skips_the_step(method, fused, manual, accelerator):
+    callback, stored = method(0.8), []
+    look = on(train_batch_end=lambda trainer, model: stored.append(callback.stored_weights()))
+    model = fit(callback, look, model=Scaled(fused, manual, 15), **with_scaler(accelerator))
+    assert_same(stored[15], stored[14])
+    assert zeros(model) == 720
+    assert all(p.isfinite().all() for p in model.parameters())
+
+
+def test_16_mixed(method, accelerator):
+    assert zeros(fit(method(0.8), gradient_clip_val=1, **with_scaler(accelerator))) == 720
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_compiled_once_while_the_threshold_moves(method, whole, accelerator):
+    torch.compiler.reset()
+    counter, model, frames = CompileCounter(), Net(), []
+    if whole:
+        trained = torch.compile(model, backend=counter)
+    else:
+        trained, model.net = model, torch.compile(model.net, backend=counter)
+    look = on(train_batch_end=lambda trainer, model: frames.append(counter.frame_count))
+    fit(method(0.8, exclude="net.4"), look, model=trained, accelerator=accelerator)
+    assert frames[0] == frames[-1] > 0
+    plain = {name.replace("_orig_mod.", ""): value for name, value in snapshot(model).items()}
+    assert_same(plain, fit(method(0.8, exclude="net.4"), accelerator=accelerator), 1e-6)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing(method, reentrant, accelerator):
+    class Recomputing(Net):
+        def forward(self, inputs):
+            return checkpoint(self.net[2:], self.net[:2](inputs), use_reentrant=reentrant)
+
+    expected = fit(method(0.8), accelerator=accelerator)
+    assert_same(fit(method(0.8), model=Recomputing(), accelerator=accelerator), expected)
+
+
+def test_the_checkpoint_wrapper(method):
+    model = Net(lambda: nn.Sequential(*(checkpoint_wrapper(layer) for layer in mlp())))
+    assert_same(fit(method(0.8, exclude="net.4"), model=model), fit(method(0.8, exclude="net.4")))

@@ -1,0 +1,159 @@
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+
+from tests.support.training import (
+    METHODS,
+    Net,
+    Recorder,
+    Stream,
+    adamw,
+    assert_same,
+    fit,
+    load,
+    loader,
+    zeros,
+)
+
+
+def every_epoch():
+    return ModelCheckpoint(".", "{step}", save_top_k=-1, enable_version_counter=False)
+
+
+@pytest.mark.parametrize("allocation", ["global", "global_once"])
+def test_resuming_in_any_phase(method, allocation, accelerator):
+    def run(*callbacks, ckpt_path=None):
+        log = Recorder()
+        model = fit(
+            method(np.float64(0.9), allocation=allocation),
+            *callbacks,
+            model=Net(optimizer=adamw, seed=bool(ckpt_path)),
+            data=loader(4),
+            max_epochs=18,
+            logger=log,
+            log_every_n_steps=3,
+            ckpt_path=ckpt_path,
+            accelerator=accelerator,
+        )
+        return model, log.rows
+
+    unbroken, rows = run(every_epoch())
+    for step in (4, 20, 48, 68):
+        resumed, later_rows = run(ckpt_path=f"step={step}.ckpt")
+        assert_same(resumed, unbroken)
+        assert later_rows == [row for row in rows if row["step"] >= step]
+    assert_same(run(ckpt_path="step=72.ckpt")[0], unbroken)
+
+
+class ResumableBatches:
+    def __init__(self):
+        self.batches, self.done = list(loader(40)), 0
+
+    def __len__(self):
+        return 40
+
+    def __iter__(self):
+        while self.done < 40:
+            self.done += 1
+            yield self.batches[self.done - 1]
+
+    def state_dict(self):
+        return {"done": self.done}
+
+    def load_state_dict(self, state):
+        self.done = state["done"]
+
+
+def test_resuming_inside_an_epoch(method):
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=13)
+    unbroken = fit(method(0.8), saver, data=ResumableBatches(), max_epochs=1)
+    resumed = fit(method(0.8), data=ResumableBatches(), max_epochs=1, ckpt_path="step=13.ckpt")
+    assert_same(resumed, unbroken)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_resuming_after_a_kill():
+    script = """
+import os, signal, torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from tests.support.training import METHODS, fit, on
+
+torch.set_num_threads(1)
+
+def kill(trainer, model):
+    if trainer.global_step == 19:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+for name, method in METHODS.items():
+    if os.fork() == 0:
+        fit(method(0.8), on(before_optimizer_step=kill), ModelCheckpoint(".", name))
+        os._exit(0)
+    print(os.wait()[1], flush=True)
+"""
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
+    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert list(map(int, result.stdout.split())) == [signal.SIGKILL] * len(METHODS)
+    for name, method in METHODS.items():
+        assert_same(fit(method(0.8), model=Net(seed=1), ckpt_path=f"{name}.ckpt"), fit(method(0.8)))
+
+
+def test_other_settings_are_named(method):
+    fit(method(0.8), every_epoch())
+    differences = r"sparsity was 0.8, is now 0.9; .*exclude was \[\], is now \['net.0'\]"
+    with pytest.raises(ValueError, match=differences):
+        fit(method(0.9, exclude="net.0"), ckpt_path="step=16.ckpt")
+    other = next(other for other in METHODS.values() if other is not method)
+    with pytest.raises(ValueError, match="method was"):
+        fit(other(0.8), ckpt_path="step=16.ckpt")
+    with pytest.raises(ValueError, match="target at step 24, but this one ends at step 20"):
+        fit(method(0.8), ckpt_path="step=16.ckpt", max_steps=20)
+
+
+def test_another_model_is_named(method):
+    fit(method(0.8), every_epoch())
+    model = Net()
+    model.net = nn.Sequential(*model.net[:4], nn.Sequential(model.net[4]))
+    model.strict_loading = False
+    with pytest.raises(ValueError, match=r"net.4.weight had shape \[5, 20\], is now missing"):
+        fit(method(0.8), model=model, ckpt_path="step=16.ckpt")
+    wider = Net(lambda: nn.Sequential(nn.Linear(12, 30)))
+    with pytest.raises(RuntimeError, match=r"size mismatch for net\.0\.weight"):
+        fit(method(0.8), model=wider, ckpt_path="step=16.ckpt")
+
+
+def test_a_newer_format_is_refused(method):
+    fit(method(0.8)).trainer.save_checkpoint("new.ckpt")
+    checkpoint = load("new.ckpt")
+    checkpoint["callbacks"][method.__name__]["version"] += 1
+    torch.save(checkpoint, "new.ckpt")
+    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+        fit(method(0.8), ckpt_path="new.ckpt")
+
+
+@pytest.mark.parametrize("data", [loader, Stream])
+def test_a_finished_run_can_be_extended(method, data):
+    fit(method(0.8), data=data(), max_steps=40).trainer.save_checkpoint("done.ckpt")
+    log = Recorder()
+    options = {"max_epochs": 8, "max_steps": 64, "logger": log, "log_every_n_steps": 1}
+    with pytest.warns(UserWarning, match="keeps the saved schedule"):
+        model = fit(method(0.8), data=data(), ckpt_path="done.ckpt", **options)
+    assert model.global_step > 56
+    assert log.series("sparsity") == [0.8] * (model.global_step - 39)
+
+
+def test_pruning_can_start_from_a_checkpoint_of_dense_training(method):
+    fit(every_epoch())
+    log = Recorder()
+    options = {"max_epochs": 10, "logger": log, "log_every_n_steps": 1}
+    model = fit(method(0.8), ckpt_path="step=40.ckpt", **options)
+    assert zeros(model) == 720
+    assert log.rows[0]["step"] == 40
+    assert log.series("target").count(0) == 6
