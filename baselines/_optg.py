@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -67,18 +66,20 @@ class OptG(Method):
         self._update_every = update_every
 
     def score(self, block: Block, span: slice) -> Tensor:
-        return block.extra["score"][span].add(super().score(block, span), alpha=_TIE_BREAK)
+        magnitudes = super().score(block, span)
+        return torch.add(block.extra["score"][span], magnitudes, alpha=_TIE_BREAK, out=magnitudes)
 
     def before_backward(self, step: Step) -> None:
         plan = self.pruner.plan
         progress = (self.pruner.position - plan.ramp_start) / max(plan.ramp_steps, 1)
         self._rate = PerLayer(step.setting("lr") * logistic(progress), self.kernels)
-        self._unscale = self.kernels.upload(np.array([1 / step.grad_scale]))
+        self._grad_scale = step.grad_scale
 
     def backward(self, block: Block, grad: Tensor) -> None:
         variables = block.extra["score"], block.extra["momentum"]
         learn = self.kernels.fused(_learn_scores)
-        learn(*variables, grad, block.weight, self._rate.over(block), self._unscale)
+        unscaled = grad if self._grad_scale == 1 else grad / self._grad_scale
+        learn(*variables, unscaled, block.weight, self._rate.over(block))
         super().backward(block, grad)
 
     def is_due(self, previous: int, position: int) -> bool:
@@ -93,7 +94,7 @@ class OptG(Method):
 
 
 def _learn_scores(
-    score: Tensor, momentum: Tensor, grad: Tensor, weight: Tensor, rate: Tensor, unscale: Tensor
+    score: Tensor, momentum: Tensor, grad: Tensor, weight: Tensor, rate: Tensor
 ) -> None:
-    momentum.mul_(_MOMENTUM).addcmul_(grad * unscale, weight)
-    torch.addcmul(score, momentum, rate, value=-1, out=score)
+    momentum.mul_(_MOMENTUM).addcmul_(grad, weight)
+    score.addcmul_(momentum, rate, value=-1)

@@ -99,15 +99,17 @@ class STR(Method):
         return self._thresholds.values
 
     def hard(self, block: Block) -> Tensor:
-        return self.kernels.fused(_shrink)(block.weight, block.keep, self._thresholds.over(block))
+        outs = (self.kernels.scratch(len(block.weight), slot) for slot in (0, 1))
+        shrink = self.kernels.fused(_shrink)
+        return shrink(block.weight, block.keep, self._thresholds.over(block), *outs)
 
     def before_backward(self, step: Step) -> None:
         self._pulls: dict[Block, Tensor] = {}
 
     def backward(self, block: Block, grad: Tensor) -> None:
         super().backward(block, grad)
-        pull = block.weight.sign().to(self.kernels.dtype).mul_(grad)
-        self._pulls[block] = self.kernels.reduce(block, pull, "sum")
+        signs = torch.sign(block.weight.to(self.kernels.dtype), out=self.kernels.scratch(len(grad)))
+        self._pulls[block] = self.kernels.reduce(block, signs.mul_(grad), "sum")
 
     def after_backward(self, step: Step) -> None:
         s = self.per_layer["s"]
@@ -160,11 +162,14 @@ class STR(Method):
             self._score_scale = PerLayer(1 / _sigmoid(self.per_layer["s"]), self.kernels)
 
 
-def _shrink(weight: Tensor, keep: Tensor, threshold: Tensor) -> Tensor:
+def _shrink(
+    weight: Tensor, keep: Tensor, threshold: Tensor, out: Tensor | None, spare: Tensor | None
+) -> Tensor:
     # A kept weight that ties with the threshold stays just off zero, so that the count is exact.
     least = (threshold * 1e-12).clamp_min(torch.finfo(weight.dtype).tiny) * (threshold > 0)
-    size = weight.abs().to(threshold.dtype).sub_(threshold).clamp_min_(least)
-    return masked(size.copysign_(weight), keep)
+    weight = weight.to(threshold.dtype)
+    size = torch.abs(weight, out=spare).sub_(threshold).clamp_min_(least)
+    return masked(size.copysign_(weight), keep, out)
 
 
 def _sigmoid(s: Array) -> Array:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,6 +22,8 @@ _TEMPERATURE = 0.3
 _FINAL_TEMPERATURE = 0.001
 # Below this, 1 / tau would overflow float32, and the mask hides nothing of consequence.
 _SMALLEST_THRESHOLD = 1e-12
+# A mask this far out on its tail is rounded to zero, before it breeds denormal numbers.
+_CUTOFFS = {torch.float32: -30.0, torch.float64: -200.0}
 
 
 class PDPCallback(PruningCallback):
@@ -118,8 +121,6 @@ class PDP(Method):
     ) -> None:
         super().__init__(pruner)
         self._hot, self._cold, self._fixed_tau = temperature, final_temperature, tau
-        # A mask this far out on its tail is rounded to zero, before it breeds denormal numbers.
-        self._cutoff = -30.0 if self.kernels.dtype == torch.float32 else -200.0
 
     def prepare(self) -> None:
         thresholds = self.pruner.thresholds
@@ -135,34 +136,41 @@ class PDP(Method):
     def effective(self, block: Block) -> Tensor:
         if self._dense:
             return block.weight
-        return self.kernels.fused(_soft_weights)(block.weight, *self._constants(block))
+        return self.kernels.fused(_soft_weights)(block.weight, self._sigmoid(block))
 
     def backward(self, block: Block, grad: Tensor) -> None:
         if not self._dense:
-            self.kernels.fused(_chain_rule)(grad, block.weight, *self._constants(block))
+            out = self.kernels.scratch(len(grad), slot=1)
+            self.kernels.fused(_chain_rule)(grad, block.weight, self._sigmoid(block), out)
 
     def temperatures(self) -> Array:
         return self._tau
 
-    def _constants(self, block: Block) -> tuple[Tensor, Tensor, float]:
-        return self._t_squared.over(block), self._steepness.over(block), self._cutoff
+    def _sigmoid(self, block: Block) -> _Sigmoid:
+        out = self.kernels.scratch(len(block.weight))
+        return _Sigmoid(self._t_squared.over(block), self._steepness.over(block), out)
 
 
-def _mask(squares: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float) -> Tensor:
-    """Overwrites `squares`."""
-    return torch.threshold_(squares.sub_(t_squared).mul_(steepness), cutoff, -math.inf).sigmoid_()
+class _Sigmoid(NamedTuple):
+    t_squared: Tensor
+    steepness: Tensor
+    out: Tensor | None
 
 
-def _soft_weights(weight: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float) -> Tensor:
-    weight = weight.to(t_squared.dtype)
-    return _mask(weight * weight, t_squared, steepness, cutoff).mul_(weight)
+def _mask(weight: Tensor, sigmoid: _Sigmoid) -> Tensor:
+    logits = torch.addcmul(-sigmoid.t_squared, weight, weight, out=sigmoid.out)
+    logits.mul_(sigmoid.steepness)
+    return torch.threshold_(logits, _CUTOFFS[logits.dtype], -math.inf).sigmoid_()
 
 
-def _chain_rule(
-    grad: Tensor, weight: Tensor, t_squared: Tensor, steepness: Tensor, cutoff: float
-) -> None:
+def _soft_weights(weight: Tensor, sigmoid: _Sigmoid) -> Tensor:
+    weight = weight.to(sigmoid.t_squared.dtype)
+    return _mask(weight, sigmoid).mul_(weight)
+
+
+def _chain_rule(grad: Tensor, weight: Tensor, sigmoid: _Sigmoid, out: Tensor | None) -> None:
     """Multiply `grad` by m + (2w² / tau) m (1 - m)."""
-    weight = weight.to(t_squared.dtype)
-    mask = _mask(weight * weight, t_squared, steepness, cutoff)
-    slope = torch.addcmul(mask, mask, mask, value=-1).mul_(steepness).mul_(weight)
+    weight = weight.to(sigmoid.t_squared.dtype)
+    mask = _mask(weight, sigmoid)
+    slope = torch.addcmul(mask, mask, mask, value=-1, out=out).mul_(sigmoid.steepness).mul_(weight)
     grad.mul_(mask.addcmul_(slope, weight, value=2))

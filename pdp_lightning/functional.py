@@ -65,4 +65,4 @@ class _Magnitudes:
         return torch.cat([selection.keep(b, self._score, self._kernels) for b in self._blocks])
 
     def _score(self, block: Block, span: slice) -> Tensor:
-        return block.weight[span].abs().to(self.dtype)
+        return self._kernels.magnitudes(block.weight[span])

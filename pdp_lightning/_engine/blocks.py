@@ -55,6 +55,10 @@ class Block:
         return np.array([piece.layer for piece in self.pieces])
 
     @cached_property
+    def has_cut_layer(self) -> bool:
+        return any(piece.rows is not None for piece in self.pieces)
+
+    @cached_property
     def offsets(self) -> Array:
         return np.cumsum([0] + [piece.size for piece in self.pieces])
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
@@ -34,6 +34,18 @@ class Kernels:
         """An elementwise formula as one kernel, where that pays."""
         return cast(Formula, _compiled(formula)) if self.fuse else formula
 
+    def scratch(self, size: int, slot: int = 0) -> Tensor | None:
+        """An `out=` for a result in `dtype` that is used up before the slot is asked for again."""
+        return None
+
+    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
+        """Which blocks go through one stage together before the next stage starts."""
+        return [blocks]
+
+    def magnitudes(self, values: Tensor) -> Tensor:
+        """Absolute values in `dtype`, in scratch slot 0."""
+        return torch.abs(values.to(self.dtype), out=self.scratch(len(values)))
+
     def spread(self, block: Block, per_piece: Tensor) -> Tensor:
         """Repeat each piece's value over its weights."""
         places = torch.arange(block.weight.numel(), device=self.device)
@@ -53,8 +65,9 @@ class Kernels:
     def zeros(self, block: Block, values: Tensor) -> Tensor:
         return self.count(block, values == 0)
 
-    def differ(self, left: Tensor, right: Tensor) -> Tensor:
-        return left ^ right
+    def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        """At how many places two masks differ in each piece."""
+        return self.count(block, left ^ right)
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
@@ -86,6 +99,19 @@ class HostKernels(Kernels):
 
     block_size = 1 << 19
 
+    def __init__(self, device: torch.device, dtype: torch.dtype, fuse: bool = False) -> None:
+        super().__init__(device, dtype, fuse)
+        self._slots: dict[int, Tensor] = {}
+
+    def scratch(self, size: int, slot: int = 0) -> Tensor | None:
+        # malloc hands a freed block back to the system, and then pays a fault for every page.
+        if slot not in self._slots or len(self._slots[slot]) < size:
+            self._slots[slot] = torch.empty(size, dtype=self.dtype, device=self.device)
+        return self._slots[slot][:size]
+
+    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
+        return ([block] for block in blocks)  # One at a time, while it is in cache.
+
     def spread(self, block: Block, per_piece: Tensor) -> Tensor:
         return self._tensor(np.repeat(to_numpy(per_piece), np.diff(block.offsets)))
 
@@ -101,8 +127,8 @@ class HostKernels(Kernels):
     def zeros(self, block: Block, values: Tensor) -> Tensor:
         return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
 
-    def differ(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._tensor(to_numpy(left) ^ to_numpy(right))
+    def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
+        return self._tensor(count_few_between(to_numpy(left) ^ to_numpy(right), block.offsets))
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         scores, cuts = to_numpy(score), to_numpy(cut)
@@ -147,6 +173,13 @@ def to_numpy(tensor: Tensor) -> Array:
 
 def count_between(flags: Array, offsets: Array) -> Array:
     return np.array([np.count_nonzero(flags[a:b]) for a, b in pairwise(offsets.tolist())])
+
+
+def count_few_between(flags: Array, offsets: Array) -> Array:
+    """The same, but quicker if few flags are set."""
+    if len(offsets) == 2:
+        return count_between(flags, offsets)
+    return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
 
 
 @cache

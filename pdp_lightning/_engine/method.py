@@ -30,7 +30,7 @@ class Step:
 
 
 class Method:
-    """Formulas over one flat block at a time. They return new tensors and leave the block alone."""
+    """Formulas over one flat block at a time. Their results may lie in the kernels' scratch."""
 
     soft: ClassVar[bool] = False
     """Whether training sees something other than the hard-pruned weights."""
@@ -45,11 +45,11 @@ class Method:
 
     def score(self, block: Block, span: slice) -> Tensor:
         """What is ranked, in `kernels.dtype`. The lowest scores are pruned."""
-        return block.weight[span].abs().to(self.kernels.dtype)
+        return self.kernels.magnitudes(block.weight[span])
 
     def hard(self, block: Block) -> Tensor:
         """The weights that are validated, saved and delivered."""
-        return masked(block.weight, block.keep)
+        return masked(block.weight, block.keep, self.kernels.scratch(len(block.keep)))
 
     def effective(self, block: Block) -> Tensor:
         """The weights that the training pass sees."""
@@ -57,7 +57,7 @@ class Method:
 
     def backward(self, block: Block, grad: Tensor) -> None:
         """Turn the effective weights' gradient into the stored weights', in place."""
-        grad.mul_(block.keep.view(torch.uint8))
+        grad.mul_(_as_numbers(block.keep, self.kernels.scratch(len(grad))))
 
     def before_backward(self, step: Step) -> None:
         """Runs once per optimizer step, before `backward` on its blocks."""
@@ -86,7 +86,10 @@ class Method:
         return 0
 
 
-def masked(values: Tensor, keep: Tensor) -> Tensor:
+def masked(values: Tensor, keep: Tensor, out: Tensor | None) -> Tensor:
     # Several times as fast as torch.where on a CPU. Adding to zero turns -0.0 into 0.0.
-    result = keep.view(torch.uint8).to(values.dtype)
-    return torch.addcmul(result.new_zeros(1), result, values, out=result)
+    return torch.addcmul(values.new_zeros(1), _as_numbers(keep, out), values, out=out)
+
+
+def _as_numbers(keep: Tensor, out: Tensor | None) -> Tensor:
+    return keep if out is None else out.copy_(keep.view(torch.uint8))

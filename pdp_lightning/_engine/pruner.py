@@ -88,8 +88,9 @@ class Pruner:
         self._refresh(due=self.plan.ramp_end <= position or not self.settings.targeted)
 
     def show_effective(self) -> None:
-        self.views.absorb_edits(self.blocks)
-        self.views.show(View.EFFECTIVE, self.blocks)
+        for batch in self.kernels.batches(self.blocks):
+            self.views.absorb_edits(batch)
+            self.views.show(View.EFFECTIVE, batch)
 
     def show_hard(self) -> None:
         self.views.absorb_edits(self.views.holding(View.EFFECTIVE))
@@ -101,17 +102,16 @@ class Pruner:
 
     def backward(self, optimizer: Optimizer, blocks: list[Block], grad_scale: float) -> None:
         """Apply the chain rule to the gradients, and give the optimizer the stored weights."""
-        self.views.absorb_edits(blocks)
         step = Step(self._groups(optimizer), grad_scale)
         self.method.before_backward(step)
-        for block in blocks:
-            parts = self.storage.grads(block)
-            grad = self.storage.read(block, parts)
-            if block.held is not None:
-                grad.masked_fill_(block.held, 0)
-            self.method.backward(block, grad)
-            self.storage.write(block, parts, grad)
-            self.views.hand_over(block)
+        for batch in self.kernels.batches(blocks):
+            self.views.absorb_edits(batch)
+            for block in batch:
+                self.views.hand_over(block)
+                with self.storage.gradient(block) as grad:
+                    if block.held is not None:
+                        grad.masked_fill_(block.held, 0)
+                    self.method.backward(block, grad)
         self.method.after_backward(step)
 
     def advance(self, position: int) -> None:
@@ -130,14 +130,12 @@ class Pruner:
         self.views.invalidate()
         if self._committing is not None:
             self._apply(*self._committing, Shards())
-            self.method.prepare()
         self.views.show(View.HARD, self.blocks)
 
     def zeros(self) -> Array:
         """Each layer's zeros, counted in the model's own parameters."""
-        values = ((b, self.storage.read(b, self.storage.live(b))) for b in self.blocks)
-        parts = [self.kernels.zeros(block, flat) for block, flat in values]
-        return self.shards.total(self.kernels.by_layer(self.blocks, parts, len(self.layers)))
+        parts = [self.kernels.zeros(block, self.storage.read(block)) for block in self.blocks]
+        return self.shards.total(self._by_layer(parts))
 
     def take_flips(self) -> Array:
         """Each layer's regrown and dropped weights since the last call."""
@@ -248,8 +246,9 @@ class Pruner:
                 selection = select_below(cuts, self.kernels)
             self._committing = selection, fraction
             self._apply(selection, fraction, self.shards)
-        self.method.prepare()
-        self.views.show(View.HARD, self.blocks)
+        else:
+            self.method.prepare()
+            self.views.show(View.HARD, self.blocks)
 
     def _score(self, block: Block, span: slice) -> Tensor:
         scores = self.method.score(block, span)
@@ -261,21 +260,26 @@ class Pruner:
 
     def _apply(self, selection: Selection, fraction: float, shards: Shards) -> None:
         """Make `selection` the mask. Running it again after an interruption does no harm."""
-        kept, flipped = [], []
+        self.thresholds = selection.threshold
+        self.method.prepare()
+        flipped = []
         for block in self.blocks:
             keep = selection.keep(block, self._score, self.kernels)
             if block.held is not None:
                 keep &= ~block.held
-            kept.append(self.kernels.count(block, keep))
-            flipped.append(self.kernels.count(block, self.kernels.differ(keep, block.keep)))
+            flipped.append(self.kernels.differences(block, keep, block.keep))
             block.keep.copy_(keep)
-        counts = [self.kernels.by_layer(self.blocks, x, len(self.layers)) for x in (kept, flipped)]
-        survivors, flips = shards.total(np.stack(counts))
-        pruned = self.sizes - survivors
-        if shards is not self.shards and self.settings.targeted:
+            self.views.show(View.HARD, [block])
+        flips = shards.total(self._by_layer(flipped))
+        if self.settings.targeted:
             pruned = selection.pruned + self.allocation.held
+        else:
+            kept = [self.kernels.count(block, block.keep) for block in self.blocks]
+            pruned = self.sizes - shards.total(self._by_layer(kept))
         growth = pruned - self.pruned
         dropped = np.maximum((flips + growth) // 2, np.maximum(growth, 0))
         self.dropped, self.regrown = self.dropped + dropped, self.regrown + dropped - growth
-        self.pruned, self.thresholds, self.fraction = pruned, selection.threshold, fraction
-        self._committing = None
+        self.pruned, self.fraction, self._committing = pruned, fraction, None
+
+    def _by_layer(self, parts: list[Tensor]) -> Array:
+        return self.kernels.by_layer(self.blocks, parts, len(self.layers))

@@ -13,14 +13,20 @@ import torch
 from torch import Tensor
 
 from pdp_lightning._engine.blocks import Array, Block
-from pdp_lightning._engine.kernels import Kernels, PerLayer, count_between, to_numpy
+from pdp_lightning._engine.kernels import (
+    Kernels,
+    PerLayer,
+    count_between,
+    count_few_between,
+    to_numpy,
+)
 from pdp_lightning._engine.shards import Shards
 
 Score = Callable[[Block, slice], Tensor]
-"""The scores of a range of a block. The lowest are pruned."""
+"""The scores of a range of a block. The lowest are pruned. Valid until the next call."""
 
 _SAMPLE_FROM = 1 << 15
-_BRACKET_SIGMAS = 4.5
+_BRACKET_SIGMAS = 4.2
 _DIGIT_BITS = 11
 _BINS = 1 << _DIGIT_BITS
 
@@ -83,7 +89,9 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     for run in runs:
         scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
         offsets = run.offsets - run.offsets[0]
-        if bracket is not None:
+        if bracket is None:
+            scores = scores.copy()
+        else:
             low, inside = scores < bracket[0], scores <= bracket[1]
             below = count_between(low, offsets)
             ranking.less[run.first_piece : run.first_piece + len(below)] = below
@@ -105,8 +113,8 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     ranking.cut[group], ranking.above[group] = cut, candidates[k:].min()
     for run, scores, offsets in zip(runs, found, bounds, strict=True):
         pieces = slice(run.first_piece, run.first_piece + len(offsets) - 1)
-        ranking.less[pieces] += count_between(scores < cut, offsets)
-        ranking.equal[pieces] = count_between(scores == cut, offsets)
+        ranking.less[pieces] += count_few_between(scores < cut, offsets)
+        ranking.equal[pieces] = count_few_between(scores == cut, offsets)
     return True
 
 
@@ -119,7 +127,7 @@ def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, 
     parts, skip = [], 0
     for run in runs:
         start, stop = int(run.offsets[0]), int(run.offsets[-1])
-        parts.append(to_numpy(score(run.block, slice(start + skip, stop, stride))))
+        parts.append(to_numpy(score(run.block, slice(start + skip, stop, stride))).copy())
         skip = (skip + start - stop) % stride
     sample = np.sort(np.concatenate(parts))
     ratio = k / size

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -11,7 +13,7 @@ from torch import Tensor
 from pdp_lightning._engine.blocks import Block, pack
 from pdp_lightning._engine.kernels import Kernels
 from pdp_lightning._engine.layers import Layer
-from pdp_lightning._engine.shards import local
+from pdp_lightning._engine.shards import is_sharded, local
 
 
 class Storage:
@@ -34,6 +36,8 @@ class Storage:
         """For each layer: "weight", "keep", "held" if any, and the method's own tensors."""
         self._staging: dict[Block, tuple[Tensor, list[Tensor]]] = {}
         self._stored: dict[Block, list[Tensor]] = {}
+        self._params: dict[Block, list[Tensor]] = {}
+        self._sharded = any(is_sharded(layer.param) for layer in layers)
 
         families: dict[tuple[torch.dtype, Hashable], dict[int, torch.Size]] = defaultdict(dict)
         for index, (layer, owner) in enumerate(zip(layers, owners, strict=True)):
@@ -45,41 +49,61 @@ class Storage:
             block.keep.fill_(True)
             self.store(block)
 
-    def live(self, block: Block) -> list[Tensor]:
-        """The block's pieces of the parameters. Looked up anew: users may replace `.data`."""
-        return [piece.of(local(self.layers[piece.layer].param)) for piece in block.pieces]
+    def read(self, block: Block) -> Tensor:
+        """The block's part of the parameters, flat. Valid until the next read or write."""
+        return self._gather(block, self._pieces(block, self._params[block]))
 
-    def grads(self, block: Block) -> list[Tensor | None]:
-        grads = [self.layers[piece.layer].param.grad for piece in block.pieces]
-        pairs = zip(block.pieces, grads, strict=True)
-        return [None if grad is None else piece.of(local(grad)) for piece, grad in pairs]
-
-    def read(self, block: Block, parts: Sequence[Tensor | None]) -> Tensor:
-        """`parts` as one flat tensor, valid until the next read or write. None reads as zeros."""
-        if (flat := _as_flat(parts)) is not None:
-            return flat
-        flat, views = self._staging[block]
-        if any(part is None for part in parts):
-            flat.zero_()
-        _copy(views, parts)
-        return flat
-
-    def write(self, block: Block, parts: Sequence[Tensor | None], values: Tensor) -> Tensor:
-        """Write flat `values` to `parts`, and return them as they now read."""
+    def write(self, block: Block, values: Tensor) -> Tensor:
+        """Write flat `values` to the parameters, and return them as they now read."""
+        parts = self._writable(block)
         if (flat := _as_flat(parts)) is not None:
             return flat.copy_(values)
         flat, views = self._staging[block]
         flat.copy_(values)
-        _copy(parts, views)
+        torch._foreach_copy_(parts, views)
         return flat
 
+    @contextmanager
+    def gradient(self, block: Block) -> Iterator[Tensor]:
+        """The block's gradient, flat, to change in place. Zeros stand in for a missing one."""
+        grads = [param.grad for param in self._params[block]]
+        if any(grad is None for grad in grads):
+            parts = [
+                block.weight.new_zeros(piece.shape) if grad is None else piece.of(local(grad))
+                for piece, grad in zip(block.pieces, grads, strict=True)
+            ]
+        else:
+            parts = self._pieces(block, cast(list[Tensor], grads))
+        yield self._gather(block, parts)
+        if _as_flat(parts) is None:
+            with torch.no_grad():
+                torch._foreach_copy_(parts, self._staging[block][1])
+
+    @torch.no_grad()
     def store(self, block: Block) -> None:
         """Parameters to stored weights."""
-        _copy(self._stored[block], self.live(block))
+        torch._foreach_copy_(self._stored[block], self._pieces(block, self._params[block]))
 
     def restore(self, block: Block) -> None:
         """Stored weights to parameters."""
-        _copy(self.live(block), self._stored[block])
+        torch._foreach_copy_(self._writable(block), self._stored[block])
+
+    @torch.no_grad()
+    def _gather(self, block: Block, parts: list[Tensor]) -> Tensor:
+        if (flat := _as_flat(parts)) is not None:
+            return flat
+        flat, views = self._staging[block]
+        torch._foreach_copy_(views, parts)
+        return flat
+
+    def _pieces(self, block: Block, tensors: list[Tensor]) -> list[Tensor]:
+        if self._sharded or block.has_cut_layer:
+            return [piece.of(local(t)) for piece, t in zip(block.pieces, tensors, strict=True)]
+        return tensors
+
+    def _writable(self, block: Block) -> list[Tensor]:
+        # Not cached, as users may replace `.data`. Writes there spare graphs that outlive a batch.
+        return [part.data for part in self._pieces(block, self._params[block])]
 
     def _allocate(
         self, shapes: dict[int, torch.Size], dtypes: dict[str, torch.dtype], kernels: Kernels
@@ -103,15 +127,8 @@ class Storage:
             self.blocks.append(block)
             self._staging[block] = flat, block.split(flat)
             self._stored[block] = block.split(block.weight)
+            self._params[block] = [self.layers[piece.layer].param for piece in pieces]
 
 
-def _as_flat(parts: Sequence[Tensor | None]) -> Tensor | None:
-    only = parts[0] if len(parts) == 1 else None
-    return only.view(-1) if only is not None and only.is_contiguous() else None
-
-
-def _copy(targets: Sequence[Tensor | None], sources: Sequence[Tensor | None]) -> None:
-    pairs = zip(targets, sources, strict=True)
-    present = [(t, s) for t, s in pairs if t is not None and s is not None]
-    if present:
-        torch._foreach_copy_([target for target, _ in present], [source for _, source in present])
+def _as_flat(parts: list[Tensor]) -> Tensor | None:
+    return parts[0].data.view(-1) if len(parts) == 1 and parts[0].is_contiguous() else None

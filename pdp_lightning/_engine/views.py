@@ -78,7 +78,7 @@ class Views:
         """Carry what the user's code wrote into the parameters over to the stored weights."""
         for block in self.edited(blocks):
             shown = self._render(block, self.current[block]).to(block.weight.dtype)
-            now = self._read(block)
+            now = self.storage.read(block)
             # A method shrinks a weight toward zero; the edit keeps that distance.
             shrinkage = (block.weight - shown).abs() * (shown != 0)
             stored = torch.where(now == shown, block.weight, now + now.sign() * shrinkage)
@@ -91,23 +91,23 @@ class Views:
         With `refill`, a kept weight that is zero there takes its current value.
         """
         for block in self.edited(self.current):
-            now = self._read(block)
+            now = self.storage.read(block)
             if undoable:
                 self._set_aside[block] = now.clone()
             if refill:
                 now = torch.where(now == 0, self.method.hard(block).to(now.dtype), now)
-            self.storage.write(block, self.storage.live(block), now.where(block.keep, 0))
+            self.storage.write(block, now.where(block.keep, 0))
 
     def unmask_edits(self) -> None:
         while self._set_aside:
             block, values = self._set_aside.popitem()
-            self.storage.write(block, self.storage.live(block), values)
+            self.storage.write(block, values)
 
     def pruned(self, block: Block) -> Tensor:
         """The hard-pruned weights, with any edits at rest, whatever the parameters hold."""
         if self.current[block] is View.HARD:
-            return self._read(block).where(block.keep, 0)
-        return self.method.hard(block).to(block.weight.dtype)
+            return self.storage.read(block).where(block.keep, 0)
+        return self.method.hard(block).to(block.weight.dtype, copy=True)
 
     def edited(self, blocks: Iterable[Block]) -> list[Block]:
         """The blocks whose parameters may differ from what was last written to them.
@@ -118,7 +118,7 @@ class Views:
         known = [block for block in shown if block in self._fingerprints]
         same = _equal(
             [self._fingerprints[block] for block in known],
-            [_fingerprint(self._read(block)) for block in known],
+            [_fingerprint(self.storage.read(block)) for block in known],
         )
         unchanged = {block for block, equal in zip(known, same, strict=True) if equal}
         return [block for block in shown if block not in unchanged]
@@ -126,18 +126,15 @@ class Views:
     def _render(self, block: Block, view: View) -> Tensor:
         return self.method.hard(block) if view is View.HARD else self.method.effective(block)
 
-    def _read(self, block: Block) -> Tensor:
-        return self.storage.read(block, self.storage.live(block))
-
     def _write(self, block: Block, values: Tensor) -> None:
-        written = self.storage.write(block, self.storage.live(block), values)
+        written = self.storage.write(block, values)
         self._fingerprints[block] = _fingerprint(written)
 
 
 def _fingerprint(values: Tensor) -> Tensor:
     """A wrapping sum of all the bits, and a strided one that also notices reordering."""
     bits = values.view(_INTEGERS[values.element_size()])
-    return bits.sum(dtype=torch.promote_types(bits.dtype, torch.int32)) + bits[::61].sum()
+    return bits.sum(dtype=torch.promote_types(bits.dtype, torch.int32)) + bits[::251].sum()
 
 
 def _equal(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[bool]:

@@ -1,0 +1,70 @@
+"""What is timed. Each is at the target sparsity from its first step."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import ModelPruning
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from pdp_lightning._engine.layers import take_inventory
+from pdp_lightning.experiments.methods import CALLBACKS, DENSE
+
+
+def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
+    if name == DENSE:
+        return []
+    if name in CALLBACKS:
+        # A method that may keep its mask for some steps chooses one at every step, like PDP.
+        periodic = "update_every" in inspect.signature(CALLBACKS[name]).parameters
+        options = {"update_every": 1} if periodic else {}
+        return [CALLBACKS[name](sparsity, warmup=0, ramp=0, **options)]
+    modules = [layer.owners[0] for layer in take_inventory(model, None, []).candidates]
+    return [{"textbook": Textbook, "modelpruning": PrunedOnce}[name](modules, sparsity)]
+
+
+class PrunedOnce(ModelPruning):
+    """Lightning's own callback. It chooses masks between epochs, so a step only applies one."""
+
+    def __init__(self, modules: list[nn.Module], sparsity: float) -> None:
+        weights = [(module, "weight") for module in modules]
+        super().__init__(
+            "l1_unstructured", weights, apply_pruning=False, use_lottery_ticket_hypothesis=False
+        )
+        self._sparsity = sparsity
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self.apply_pruning(self._sparsity)
+
+
+class Textbook(pl.Callback):
+    """PDP as its formulas read: a sort per layer, and autograd through a two-way softmax."""
+
+    def __init__(self, modules: list[nn.Module], sparsity: float) -> None:
+        self._modules, self._sparsity = modules, sparsity
+        self._masks: list[tuple[Tensor, _Softmax]] = []
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        for module in self._modules:
+            self._masks.append((module.get_parameter("weight"), mask := _Softmax()))
+            parametrize.register_parametrization(module, "weight", mask, unsafe=True)
+        self.on_train_batch_end()
+
+    def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        for weight, mask in self._masks:
+            magnitudes = weight.detach().abs().flatten().sort().values
+            count = max(1, int(self._sparsity * len(magnitudes)))
+            mask.threshold = magnitudes[count - 1 : count + 1].mean()
+
+
+class _Softmax(nn.Module):
+    tau = 1e-4
+    threshold = torch.zeros(())
+
+    def forward(self, weight: Tensor) -> Tensor:
+        pair = torch.stack([weight**2, (self.threshold**2).to(weight).expand_as(weight)])
+        return torch.softmax(pair / self.tau, 0)[0] * weight

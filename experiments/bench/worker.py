@@ -1,0 +1,142 @@
+"""A real `Trainer.fit` in a process of its own, which trains only when it is its turn."""
+
+from __future__ import annotations
+
+import itertools
+import multiprocessing
+import resource
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.loggers import CSVLogger
+from lightning.pytorch.profilers import Profiler
+
+from pdp_lightning.experiments.bench.contenders import make_callbacks
+from pdp_lightning.experiments.bench.workloads import Workload
+from pdp_lightning.experiments.quiet import quiet_lightning
+
+
+@dataclass(frozen=True)
+class Turn:
+    seconds: float
+    """Per step, with everything that Lightning does between two batches."""
+    callback_seconds: float
+    """The part of that in callbacks' hooks, by the host's clock."""
+    peak_bytes: int
+    """Of the process, or of the GPU, since the start."""
+
+
+class Worker:
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def turn(self) -> Turn:
+        try:
+            self._connection.send(True)
+            return self._connection.recv()
+        except (EOFError, ConnectionError):
+            raise ChildProcessError("a timed process ended early, perhaps out of memory") from None
+
+
+@contextmanager
+def start_worker(
+    workload: Workload, contender: str, sparsity: float, device: str, turns: int
+) -> Iterator[Worker]:
+    """A worker that has warmed up. `turns` is the length of its run, which its phases scale to."""
+    context = multiprocessing.get_context("spawn")
+    ours, theirs = context.Pipe()
+    with tempfile.TemporaryDirectory() as logs:
+        arguments = (theirs, workload, contender, sparsity, device, turns + _WARM_TURNS, logs)
+        process = context.Process(target=_train, args=arguments, daemon=True)
+        process.start()
+        theirs.close()
+        try:
+            worker = Worker(ours)
+            for _ in range(_WARM_TURNS):
+                worker.turn()
+            yield worker
+        finally:
+            process.kill()
+            process.join()
+
+
+_WARM_TURNS = 2
+
+
+def _train(
+    connection: Connection,
+    workload: Workload,
+    contender: str,
+    sparsity: float,
+    device: str,
+    turns: int,
+    logs: str,
+) -> None:
+    torch.manual_seed(0)
+    model, batch = workload.build(device == "cuda")
+    batch = {name: tensor.to(device) for name, tensor in batch.items()}
+    clock, steps = _CallbackClock(), workload.steps_per_turn
+    with quiet_lightning():
+        pl.Trainer(
+            accelerator=device,
+            devices=1,
+            precision="bf16-mixed" if device == "cuda" else "32-true",
+            max_steps=turns * steps + 1,
+            callbacks=make_callbacks(contender, model, sparsity),
+            logger=CSVLogger(logs),
+            log_every_n_steps=min(steps, 50),
+            profiler=clock,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(model, _TurnTaker(batch, steps, connection, clock, device))
+
+
+@dataclass
+class _TurnTaker:
+    """The data source. A turn runs between two requests for a batch, so it misses nothing."""
+
+    batch: Any
+    steps: int
+    connection: Connection
+    clock: _CallbackClock
+    device: str
+
+    def __iter__(self) -> Iterator[Any]:
+        # Lightning reads one batch ahead from data of unknown length.
+        yield self.batch
+        while self.connection.recv():
+            self.clock.seconds, start = 0.0, time.perf_counter()
+            yield from itertools.repeat(self.batch, self.steps)
+            if self.device == "cuda":
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - start
+            peak = _peak_bytes(self.device)
+            self.connection.send(Turn(seconds / self.steps, self.clock.seconds / self.steps, peak))
+
+
+class _CallbackClock(Profiler):
+    seconds = 0.0
+
+    def start(self, action_name: str) -> None:
+        if action_name.startswith("[Callback]"):
+            self._started = time.perf_counter()
+
+    def stop(self, action_name: str) -> None:
+        if action_name.startswith("[Callback]"):
+            self.seconds += time.perf_counter() - self._started
+
+
+def _peak_bytes(device: str) -> int:
+    if device == "cuda":
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,94 @@
+"""Models of known shapes, trained on one fixed random batch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import lightning.pytorch as pl
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, AdamW, Optimizer
+
+Batch = dict[str, Tensor]
+
+
+class Training(pl.LightningModule):
+    """`network(**batch)` returns a mapping that holds the loss."""
+
+    def __init__(self, network: nn.Module, optimizer: Callable[..., Optimizer]) -> None:
+        super().__init__()
+        self.network, self._optimizer = network, optimizer
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = self.network(**batch)["loss"]
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self) -> Optimizer:
+        return self._optimizer(self.parameters())
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    build: Callable[[bool], tuple[Training, Batch]]
+    """Takes whether the batch should be large enough to fill a GPU."""
+    steps_per_turn: int
+    rounds: int
+
+
+def gpt(large: bool) -> tuple[Training, Batch]:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_layer=6, use_cache=False)
+    network = GPT2LMHeadModel(config)
+    network.loss_type = "ForCausalLM"
+    tokens = torch.randint(config.vocab_size, (32, 1024) if large else (8, 128))
+    return Training(network, partial(AdamW, lr=1e-4)), {"input_ids": tokens, "labels": tokens}
+
+
+def resnet(large: bool, strided: bool) -> tuple[Training, Batch]:
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    config = ResNetConfig(
+        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
+    )
+    network = ResNetForImageClassification(config)
+    if not strided:
+        # The usual stem for 32x32 images. ImageNet's would shrink them to 8x8 at once.
+        network.resnet.embedder.embedder.convolution = nn.Conv2d(3, 64, 3, padding=1, bias=False)
+        network.resnet.embedder.pooler = nn.Identity()
+    size = 2048 if large else 128
+    batch = {"pixel_values": torch.randn(size, 3, 32, 32), "labels": torch.randint(10, (size,))}
+    return Training(network, partial(SGD, lr=0.01, momentum=0.9, weight_decay=5e-4)), batch
+
+
+class Stack(nn.Module):
+    def __init__(self, depth: int, width: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(depth))
+
+    def forward(self, inputs: Tensor, targets: Tensor) -> Batch:
+        for layer in self.layers:
+            inputs = inputs.add(layer(inputs).tanh(), alpha=len(self.layers) ** -0.5)
+        return {"loss": nn.functional.mse_loss(inputs, targets)}
+
+
+def stack(large: bool, depth: int, width: int, batch: int) -> tuple[Training, Batch]:
+    inputs, targets = torch.randn(2, 16 * batch if large else batch, width)
+    model = Training(Stack(depth, width), partial(AdamW, lr=1e-3))
+    return model, {"inputs": inputs, "targets": targets}
+
+
+WORKLOADS = {
+    "gpt": Workload("distilgpt2 shape, AdamW", gpt, 1, 9),
+    "resnet": Workload("ResNet18, 32x32 images, SGD", partial(resnet, strided=False), 1, 9),
+    "resnet-strided": Workload(
+        "ResNet18 with ImageNet's stem, 32x32 images, SGD", partial(resnet, strided=True), 1, 25
+    ),
+    "layers": Workload(
+        "400 layers of 64x64, AdamW", partial(stack, depth=400, width=64, batch=128), 10, 9
+    ),
+}
