@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+from torch import Tensor
+
 from pdp_lightning._engine.allocation import AllocationSpec
+from pdp_lightning._engine.blocks import Block
 from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
@@ -53,6 +57,9 @@ class Magnitude(Method):
     def __init__(self, pruner: Pruner, update_every: int | None) -> None:
         super().__init__(pruner)
         self._update_every = update_every
+
+    def slope(self, block: Block, shown: Tensor) -> Tensor:
+        return shown.copy_(block.keep.view(torch.uint8))
 
     def is_due(self, previous: int, position: int) -> bool:
         period = self._update_every or self.pruner.plan.period(masks=10, at_most=10)

@@ -173,4 +173,5 @@ def _shrink(
 
 
 def _sigmoid(s: Array) -> Array:
-    return np.exp(-np.logaddexp(0, -s))
+    with np.errstate(invalid="ignore"):  # The selection reports NaN, with advice.
+        return np.exp(-np.logaddexp(0, -s))

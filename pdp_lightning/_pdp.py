@@ -143,6 +143,14 @@ class PDP(Method):
             out = self.kernels.scratch(len(grad), slot=1)
             self.kernels.fused(_chain_rule)(grad, block.weight, self._sigmoid(block), out)
 
+    def slope(self, block: Block, shown: Tensor) -> Tensor | None:
+        """m + (2 / tau) v (w - v), where v = mw is at hand, which saves the sigmoid."""
+        if self._dense or shown.dtype != self.kernels.dtype:
+            return None
+        gap = torch.sub(block.weight, shown, out=self.kernels.scratch(len(shown))).mul_(shown)
+        factor = shown.div_(block.weight).addcmul_(gap, self._steepness.over(block), value=2)
+        return None if factor.sum().isnan() else factor  # A weight of zero hides its mask.
+
     def temperatures(self) -> Array:
         return self._tau
 

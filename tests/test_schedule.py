@@ -1,7 +1,7 @@
 import pytest
 
 from pdp_lightning import PDPCallback
-from tests.support.training import Recorder, fit, loader, matrices, zeros
+from tests.support.training import Recorder, fit, loader, matrices, on, zeros
 
 
 def record(callback, **options):
@@ -53,6 +53,14 @@ def test_one_shot_before_the_first_step(method):
     _, log = record(method(0.8, warmup=0, ramp=0))
     assert set(log.series("sparsity")) == {0.8}
     assert sum(log.series("dropped")) - sum(log.series("regrown")) == 720
+
+
+def test_a_run_that_ends_with_a_warm_mask_says_so():
+    def stop(trainer, model):
+        trainer.should_stop = trainer.global_step == 26
+
+    with pytest.warns(UserWarning, match="before annealing ends at step 32"):
+        assert zeros(fit(PDPCallback(0.8), on(train_batch_end=stop))) == 720
 
 
 def test_temperature_is_relative_and_falls_after_the_ramp():

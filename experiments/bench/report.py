@@ -74,7 +74,7 @@ class Bench:
                 around = zip(own, base, base[1:], strict=False)
                 ratios = [2 * turn.seconds / (a.seconds + b.seconds) for turn, a, b in around]
                 low, middle, high = np.percentile(ratios, [25, 50, 75])
-                rows.append([name, f"{middle:.2f}", f"{low:.2f} to {high:.2f}", *_costs(own)])
+                rows.append([name, f"{middle:.2f}", f"{low:.2f}-{high:.2f}", *_costs(own)])
                 dense_turns += base
         headers = ["contender", "step / dense", "quartiles", "step ms", "in hooks ms", "peak MiB"]
         return _table(workload.title, headers, [[DENSE, "1", "", *_costs(dense_turns)], *rows])

@@ -83,12 +83,12 @@ def stack(large: bool, depth: int, width: int, batch: int) -> tuple[Training, Ba
 
 
 WORKLOADS = {
-    "gpt": Workload("distilgpt2 shape, AdamW", gpt, 1, 9),
-    "resnet": Workload("ResNet18, 32x32 images, SGD", partial(resnet, strided=False), 1, 9),
+    "gpt": Workload("distilgpt2 shape, AdamW", gpt, 1, 7),
+    "resnet": Workload("ResNet18, 32x32 images, SGD", partial(resnet, strided=False), 1, 7),
     "resnet-strided": Workload(
-        "ResNet18 with ImageNet's stem, 32x32 images, SGD", partial(resnet, strided=True), 1, 25
+        "ResNet18 with ImageNet's stem, 32x32 images, SGD", partial(resnet, strided=True), 1, 15
     ),
     "layers": Workload(
-        "400 layers of 64x64, AdamW", partial(stack, depth=400, width=64, batch=128), 10, 9
+        "400 layers of 64x64, AdamW", partial(stack, depth=400, width=64, batch=128), 10, 15
     ),
 }

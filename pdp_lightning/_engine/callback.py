@@ -7,6 +7,7 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -31,6 +32,7 @@ class PruningCallback(pl.Callback):
         self._shards = Shards()
         """Who holds the other rows of `_saved`."""
         self._unaveraged: dict[str, Tensor] = {}
+        self._trained = False
 
     def masks(self) -> dict[str, Tensor]:
         """Each pruned weight's keep (True) or prune (False) decisions, by name."""
@@ -55,6 +57,7 @@ class PruningCallback(pl.Callback):
         if stage != "fit":
             return
         check_trainer(trainer)
+        self._trained = False
         if trainer.global_step == 0:
             self._saved = None
         others = [
@@ -74,7 +77,7 @@ class PruningCallback(pl.Callback):
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._run = Run(trainer, self._settings, self._make_method, self._saved)
-        self._saved, self._shards = None, self._run.pruner.shards
+        self._saved, self._shards, self._trained = None, self._run.pruner.shards, True
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
@@ -106,6 +109,13 @@ class PruningCallback(pl.Callback):
     def on_validation_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run:
             self._run.end_evaluation()
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if not self._trained and not (trainer.ckpt_path and self._saved):
+            rank_zero_warn(
+                "Trainer.fit ran no training step, so nothing was pruned. If the Trainer or its "
+                "checkpoint has reached max_epochs or max_steps already, raise that limit."
+            )
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from pdp_lightning._engine.layers import Layer, plain_name
@@ -76,7 +75,7 @@ def pruned_keys(state_dict: Mapping[str, Any], state: State) -> Iterator[tuple[s
 def prune_weights(state_dict: dict[str, Any], state: State, pruner: Pruner) -> None:
     """Mend a state dict that was taken inside a step, or after the user's code filled zeros."""
     views, shards = pruner.views, pruner.shards
-    if views.at_rest and not shards.total(np.array(len(views.edited(pruner.blocks)))):
+    if views.at_rest and pruner.is_pruned():
         return
     keys = defaultdict(list)
     for key, name in pruned_keys(state_dict, state):

@@ -24,12 +24,12 @@ _SMALLEST_WEIGHT = 1e-18
 
 
 def flush(storage: Storage, optimizers: Sequence[Optimizer]) -> None:
-    """Round to zero what is about to become denormal."""
+    """Zero the moments, and stop the pruned weights, that are about to become denormal."""
     for block in storage.blocks:
         if block.weight.dtype not in (torch.float32, torch.bfloat16):
             continue
-        flushed = hardshrink(block.weight, _SMALLEST_WEIGHT)
-        torch.where(block.keep, block.weight, flushed, out=block.weight)
+        lifted = block.weight.abs().clamp_min_(_SMALLEST_WEIGHT).mul_(block.weight.sign())
+        torch.where(block.keep, block.weight, lifted, out=block.weight)
         for piece in block.pieces:
             param = storage.layers[piece.layer].param
             for optimizer in optimizers:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from typing import Any
 
 from torch import nn
 from torch.nn.parameter import is_lazy
@@ -131,6 +132,12 @@ def matching(layers: Sequence[Layer], pattern: Pattern, argument: str) -> list[L
         f"{argument}: {shown} matches no weight that it can apply to. "
         f"Correct or remove it. Closest in this model: {', '.join(options) or 'nothing'}."
     )
+
+
+def parameter_groups(layers: Sequence[Layer], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each layer's parameter group, which is empty if this optimizer does not step it."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    return [groups.get(id(layer.param), {}) for layer in layers]
 
 
 def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:

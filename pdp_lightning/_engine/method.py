@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from pdp_lightning._engine.blocks import Array, Block
+from pdp_lightning._engine.layers import Layer, parameter_groups
 
 if TYPE_CHECKING:
     from pdp_lightning._engine.pruner import Pruner
@@ -20,10 +23,14 @@ if TYPE_CHECKING:
 class Step:
     """The optimizer step for which gradients are being converted."""
 
-    groups: Sequence[dict[str, Any]]
-    """Each layer's parameter group; empty if it belongs to another optimizer."""
-    grad_scale: float = 1.0
+    optimizer: Optimizer
+    layers: Sequence[Layer]
+    grad_scale: float
     """What the gradients are still multiplied by, if the optimizer unscales them itself."""
+
+    @cached_property
+    def groups(self) -> list[dict[str, Any]]:
+        return parameter_groups(self.layers, self.optimizer)
 
     def setting(self, name: str) -> Array:
         return np.array([float(group.get(name) or 0) for group in self.groups])
@@ -58,6 +65,13 @@ class Method:
     def backward(self, block: Block, grad: Tensor) -> None:
         """Turn the effective weights' gradient into the stored weights', in place."""
         grad.mul_(_as_numbers(block.keep, self.kernels.scratch(len(grad))))
+
+    def slope(self, block: Block, shown: Tensor) -> Tensor | None:
+        """A shortcut for `backward` on the host: the gradient's factor, if there is a quick one.
+
+        `shown` holds the effective weights, and may be overwritten.
+        """
+        return None
 
     def before_backward(self, step: Step) -> None:
         """Runs once per optimizer step, before `backward` on its blocks."""

@@ -15,7 +15,7 @@ from pdp_lightning._engine import denormals
 from pdp_lightning._engine.allocation import SHARED, Allocation
 from pdp_lightning._engine.blocks import Array, Block
 from pdp_lightning._engine.kernels import choose_kernels
-from pdp_lightning._engine.layers import Layer
+from pdp_lightning._engine.layers import Layer, parameter_groups
 from pdp_lightning._engine.method import Method, Step
 from pdp_lightning._engine.schedule import CURVES, Clock, Plan
 from pdp_lightning._engine.selection import Selection, select, select_below
@@ -59,7 +59,7 @@ class Pruner:
         self._committing: tuple[Selection, float] | None = None
 
         self.method = make_method(self)
-        members = [[bool(group) for group in self._groups(opt)] for opt in optimizers]
+        members = [[bool(group) for group in parameter_groups(layers, opt)] for opt in optimizers]
         owners = list(zip(*members, strict=True))
         self.storage = Storage(
             layers, owners, self.kernels, self.method.per_weight, settings.keep_zeros
@@ -97,21 +97,22 @@ class Pruner:
         self.views.show(View.HARD, self.blocks)
 
     def blocks_of(self, optimizer: Optimizer) -> list[Block]:
-        groups = self._groups(optimizer)
+        groups = parameter_groups(self.layers, optimizer)
         return [block for block in self.blocks if any(groups[p.layer] for p in block.pieces)]
 
     def backward(self, optimizer: Optimizer, blocks: list[Block], grad_scale: float) -> None:
         """Apply the chain rule to the gradients, and give the optimizer the stored weights."""
-        step = Step(self._groups(optimizer), grad_scale)
+        step = Step(optimizer, self.layers, grad_scale)
         self.method.before_backward(step)
-        for batch in self.kernels.batches(blocks):
-            self.views.absorb_edits(batch)
-            for block in batch:
-                self.views.hand_over(block)
-                with self.storage.gradient(block) as grad:
-                    if block.held is not None:
-                        grad.masked_fill_(block.held, 0)
-                    self.method.backward(block, grad)
+        for block, shown in self.views.hand_over(blocks):
+            slope = None if shown is None else self.method.slope(block, shown)
+            if slope is not None:
+                self.storage.scale_gradient(block, slope)
+                continue
+            with self.storage.gradient(block) as grad:
+                if block.held is not None:
+                    grad.masked_fill_(block.held, 0)
+                self.method.backward(block, grad)
         self.method.after_backward(step)
 
     def advance(self, position: int) -> None:
@@ -137,6 +138,10 @@ class Pruner:
         parts = [self.kernels.zeros(block, self.storage.read(block)) for block in self.blocks]
         return self.shards.total(self._by_layer(parts))
 
+    def is_pruned(self) -> bool:
+        """Whether the parameters have as many zeros as the mask, if perhaps in other places."""
+        return bool(self.zeros().sum() == self.pruned.sum())
+
     def take_flips(self) -> Array:
         """Each layer's regrown and dropped weights since the last call."""
         totals = np.stack([self.regrown, self.dropped])
@@ -147,9 +152,8 @@ class Pruner:
         """This rank's hard-pruned weights, for when the parameters hold something else."""
         parts = [[tensors["weight"][:0]] for tensors in self.storage.tensors]
         for block in self.blocks:
-            for piece, part in zip(
-                block.pieces, block.split(self.views.pruned(block)), strict=True
-            ):
+            values = block.split(self.views.pruned(block))
+            for piece, part in zip(block.pieces, values, strict=True):
                 parts[piece.layer].append(part)
         return ((layer, torch.cat(rows)) for layer, rows in zip(self.layers, parts, strict=True))
 
@@ -209,10 +213,6 @@ class Pruner:
             "start": self.allocation.start,
             "final": self.allocation.final,
         }
-
-    def _groups(self, optimizer: Optimizer) -> list[dict[str, Any]]:
-        groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-        return [groups.get(id(layer.param), {}) for layer in self.layers]
 
     def _allocate(self, new: Sequence[int]) -> None:
         held = np.zeros(len(self.layers), np.int64)

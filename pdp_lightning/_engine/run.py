@@ -55,6 +55,8 @@ class Run:
             self._build(clock, plan, None)
             self._warn_if_pruned_before()
             self.pruner.begin(origin)
+            if self.pruner.thresholds.any():  # Pruned at one stroke.
+                self.monitors.start_ranking_checkpoints()
         else:
             checkpoints.check_settings(saved, settings)
             checkpoints.check_layers(saved, self.inventory.candidates)
@@ -72,7 +74,7 @@ class Run:
         self._reshard()
         self._training_batch = not (self.averaged and averaging.is_recalibrating(self.trainer))
         if not self._training_batch:
-            self.pruner.views.mask_edits(refill=True, undoable=False)
+            self._mask_swapped_weights(undoable=False)
             return
         if self._idle and len(idle_reasons(self._idle, self.trainer.optimizers)) < len(self._idle):
             self.rest()
@@ -119,8 +121,7 @@ class Run:
     def start_evaluation(self) -> None:
         if not self._evaluating:
             self._evaluating = True
-            self.rest()
-            self.pruner.views.mask_edits(refill=self.averaged, undoable=True)
+            self._mask_swapped_weights(undoable=True)
 
     def end_evaluation(self) -> None:
         self._evaluating = False
@@ -128,9 +129,8 @@ class Run:
         self.pruner.views.unmask_edits()
 
     def finish(self) -> None:
-        self.rest()
+        self._mask_swapped_weights(undoable=False)
         pruner = self.pruner
-        pruner.views.mask_edits(refill=self.averaged, undoable=False)
         zeros = log_metrics(self.trainer, pruner, self.steps)
         if self._talkative:
             tables.print_result(pruner, self.inventory, zeros)
@@ -180,6 +180,12 @@ class Run:
     def _reshard(self) -> None:
         if self._sharded:
             reshard(self.model)
+
+    def _mask_swapped_weights(self, undoable: bool) -> None:
+        """An average needs the mask. The best epoch's weights, restored, have one of their own."""
+        self.rest()
+        if not self.pruner.is_pruned():
+            self.pruner.views.mask_edits(refill=self.averaged, undoable=undoable)
 
     def _origin(self, clock: Clock) -> int:
         """Where pruning starts: past 0 if the run resumes from a checkpoint of dense training."""

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Literal
 
 import lightning.pytorch as pl
@@ -38,8 +39,8 @@ def parse_duration(name: str, value: Duration) -> tuple[float, str]:
     if isinstance(value, str):
         if found := re.fullmatch(r"\s*(\d*\.?\d+)\s*(step|epoch)s?\s*", value, re.IGNORECASE):
             return float(found[1]), found[2].lower()
-    elif type(value) is int and value >= 0:
-        return value, "step"
+    elif isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= 0:
+        return int(value), "step"
     elif isinstance(value, float) and 0 <= value <= 1:
         return value, "run"
     raise ValueError(

@@ -53,6 +53,11 @@ class Storage:
         """The block's part of the parameters, flat. Valid until the next read or write."""
         return self._gather(block, self._pieces(block, self._params[block]))
 
+    def reread(self, block: Block) -> Tensor:
+        """The same, without copying, if the last read or write was of this block."""
+        flat = _as_flat(self._pieces(block, self._params[block]))
+        return self._staging[block][0] if flat is None else flat
+
     def write(self, block: Block, values: Tensor) -> Tensor:
         """Write flat `values` to the parameters, and return them as they now read."""
         parts = self._writable(block)
@@ -66,18 +71,17 @@ class Storage:
     @contextmanager
     def gradient(self, block: Block) -> Iterator[Tensor]:
         """The block's gradient, flat, to change in place. Zeros stand in for a missing one."""
-        grads = [param.grad for param in self._params[block]]
-        if any(grad is None for grad in grads):
-            parts = [
-                block.weight.new_zeros(piece.shape) if grad is None else piece.of(local(grad))
-                for piece, grad in zip(block.pieces, grads, strict=True)
-            ]
-        else:
-            parts = self._pieces(block, cast(list[Tensor], grads))
+        parts = self._grads(block)
         yield self._gather(block, parts)
         if _as_flat(parts) is None:
             with torch.no_grad():
                 torch._foreach_copy_(parts, self._staging[block][1])
+
+    @torch.no_grad()
+    def scale_gradient(self, block: Block, factor: Tensor) -> None:
+        parts = self._grads(block)
+        flat, views = self._staging[block]
+        torch._foreach_mul_(parts, views if factor is flat else block.split(factor))
 
     @torch.no_grad()
     def store(self, block: Block) -> None:
@@ -95,6 +99,15 @@ class Storage:
         flat, views = self._staging[block]
         torch._foreach_copy_(views, parts)
         return flat
+
+    def _grads(self, block: Block) -> list[Tensor]:
+        grads = [param.grad for param in self._params[block]]
+        if any(grad is None for grad in grads):
+            return [
+                block.weight.new_zeros(piece.shape) if grad is None else piece.of(local(grad))
+                for piece, grad in zip(block.pieces, grads, strict=True)
+            ]
+        return self._pieces(block, cast(list[Tensor], grads))
 
     def _pieces(self, block: Block, tensors: list[Tensor]) -> list[Tensor]:
         if self._sharded or block.has_cut_layer:

@@ -7,13 +7,14 @@ Every move leaves the stored weights recoverable wherever an exception interrupt
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 
 import torch
 from torch import Tensor
 
 from pdp_lightning._engine.blocks import Block
+from pdp_lightning._engine.kernels import HostKernels
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.storage import Storage
 
@@ -54,11 +55,20 @@ class Views:
                 self._write(block, self._render(block, view))
                 self.current[block] = view
 
-    def hand_over(self, block: Block) -> None:
-        """Put the stored weights into the parameters, for the optimizer."""
-        self.current[block] = View.STALE
-        self.storage.restore(block)
-        self.current[block] = View.STORED
+    def hand_over(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, Tensor | None]]:
+        """Put the stored weights into the parameters, for the optimizer.
+
+        Yields each block just before, on the host with the weights that it has shown.
+        """
+        kernels = self.method.kernels
+        for batch in kernels.batches(blocks):
+            self.absorb_edits(batch)
+            for block in batch:
+                self.current[block] = View.STALE
+                on_host = isinstance(kernels, HostKernels)
+                yield block, self.storage.reread(block) if on_host else None
+                self.storage.restore(block)
+                self.current[block] = View.STORED
 
     def take_back(self, block: Block) -> None:
         """Keep what the optimizer made of the stored weights."""

@@ -39,6 +39,14 @@ def test_the_best_checkpoint_is_at_the_target(method, monitor, mode, top_k, tmp_
     assert [zeros(load(path)["state_dict"]) for path in tmp_path.glob("*.ckpt")] == [720] * top_k
 
 
+@pytest.mark.parametrize("phases", [{}, {"warmup": 0, "ramp": 0}])
+def test_a_best_checkpoint_from_earlier_dense_training_is_replaced(method, phases):
+    saver = ModelCheckpoint(".", monitor="rising")
+    fit(saver, model=Worsening(), validate=True, max_epochs=1)
+    fit(saver, method(0.8, **phases), model=Worsening(), validate=True, ckpt_path="best")
+    assert zeros(load(saver.best_model_path)["state_dict"]) == 720
+
+
 def test_the_last_checkpoint_keeps_up_during_the_ramp(method):
     saved = []
     look = on(train_epoch_start=lambda t, m: t.current_epoch and saved.append(load("last.ckpt")))
@@ -140,6 +148,13 @@ def test_swa_delivers_the_target(method, order, batch_norm, accelerator):
         plain.load_state_dict(model.state_dict())
         inputs = loader().dataset.tensors[0]
         assert_same(model.net[1].running_mean, plain.net[0](inputs).mean(0), 1e-5)
+
+
+def test_restoring_an_earlier_epochs_weights_at_the_end(method):
+    epochs = []
+    remember = on(train_epoch_end=lambda trainer, model: epochs.append(snapshot(model)))
+    restore = on(train_end=lambda trainer, model: model.load_state_dict(epochs[2]))
+    assert_same(fit(remember, restore, method(0.8)), epochs[2])
 
 
 def test_a_users_own_average_swapped_in_for_validation(method):

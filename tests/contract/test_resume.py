@@ -149,6 +149,26 @@ def test_a_finished_run_can_be_extended(method, data):
     assert log.series("sparsity") == [0.8] * (model.global_step - 39)
 
 
+def test_a_fit_with_no_steps_left_says_that_nothing_was_pruned(method):
+    fit(every_epoch())
+    with pytest.warns(UserWarning, match="no training step, so nothing was pruned"):
+        fit(method(0.8), ckpt_path="step=40.ckpt")
+
+
+@pytest.mark.parametrize("name", ["pdp", "magnitude", "str", "optg"])
+def test_checkpoints_of_format_1_resume(name):
+    """The files were saved after 16 of 40 steps, and are never to be regenerated."""
+    path = Path(__file__).parent / "format-1" / f"{name}.ckpt"
+    options = {
+        "pdp": {"anneal": 8, "temperature": 0.3, "final_temperature": 0.001},
+        "str": {},
+    }.get(name, {"update_every": 2})
+    arguments = {"allocation": "global", "warmup": 6, "ramp": 18, "schedule": "cubic"} | options
+    resumed = fit(METHODS[name](0.8, **arguments), model=Net(seed=1), ckpt_path=path)
+    assert zeros(resumed) == 720
+    assert_same(resumed, fit(METHODS[name](0.8, **arguments)), 1e-3)
+
+
 def test_pruning_can_start_from_a_checkpoint_of_dense_training(method):
     fit(every_epoch())
     log = Recorder()
