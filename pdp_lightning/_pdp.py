@@ -121,11 +121,14 @@ class PDP(Method):
     ) -> None:
         super().__init__(pruner)
         self._hot, self._cold, self._fixed_tau = temperature, final_temperature, tau
+        # A mask sharper than bfloat16's spacing would kick the weights that tie with the threshold.
+        self._resolution = np.array([torch.finfo(layer.param.dtype).eps for layer in pruner.layers])
 
     def prepare(self) -> None:
         thresholds = self.pruner.thresholds
         cooled = self.pruner.plan.anneal_progress(self.pruner.position)
-        tau = self._fixed_tau or self._hot * (self._cold / self._hot) ** cooled * thresholds**2
+        relative = np.maximum(self._hot * (self._cold / self._hot) ** cooled, self._resolution)
+        tau = self._fixed_tau or relative * thresholds**2
         active = thresholds > _SMALLEST_THRESHOLD
         self._dense = not active.any()
         self._tau = np.where(active, tau, 0)
