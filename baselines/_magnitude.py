@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -35,6 +37,7 @@ class MagnitudeCallback(PruningCallback):
         include: Patterns | None = None,
         exclude: Patterns | None = None,
         keep_zeros: bool = False,
+        record: bool | str | Path = True,
     ) -> None:
         check_interval("update_every", update_every)
         super().__init__(
@@ -49,6 +52,7 @@ class MagnitudeCallback(PruningCallback):
                 include,
                 exclude,
                 keep_zeros,
+                record,
             ),
         )
 

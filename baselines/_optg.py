@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 from torch import Tensor
 
@@ -40,6 +42,7 @@ class OptGCallback(PruningCallback):
         include: Patterns | None = None,
         exclude: Patterns | None = None,
         keep_zeros: bool = False,
+        record: bool | str | Path = True,
     ) -> None:
         check_interval("update_every", update_every)
         super().__init__(
@@ -54,11 +57,13 @@ class OptGCallback(PruningCallback):
                 include,
                 exclude,
                 keep_zeros,
+                record,
             ),
         )
 
 
 class OptG(Method):
+    ranks_magnitudes = False
     per_weight = ("score", "momentum")
 
     def __init__(self, pruner: Pruner, update_every: int | None) -> None:

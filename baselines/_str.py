@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -13,10 +14,10 @@ from pdp_lightning._engine.allocation import AllocationSpec
 from pdp_lightning._engine.blocks import Array, Block
 from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.kernels import PerLayer
-from pdp_lightning._engine.method import Method, Step, masked
+from pdp_lightning._engine.method import Method, Step, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings
+from pdp_lightning._engine.settings import Patterns, Settings, check_positive
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
 _STEERED_S_INIT = -5.0
@@ -27,7 +28,11 @@ class STRCallback(PruningCallback):
     """Shrinks each layer's weights by a learned threshold, and steers those to `sparsity`.
 
     A layer's threshold is sigmoid(s), times one factor for all layers that meets the target.
-    The arguments are `PDPCallback`'s.
+
+    Args:
+        threshold_lr: The learning rate of s, relative to the weights'.
+
+    The other arguments are `PDPCallback`'s.
     """
 
     def __init__(
@@ -38,15 +43,18 @@ class STRCallback(PruningCallback):
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
+        threshold_lr: float = 1.0,
         include: Patterns | None = None,
         exclude: Patterns | None = None,
         keep_zeros: bool = False,
+        record: bool | str | Path = True,
     ) -> None:
+        check_positive("threshold_lr", threshold_lr, 0.1)
         super().__init__(
             STR,
             Settings(
                 "STR",
-                {"s_init": _STEERED_S_INIT},
+                {"s_init": _STEERED_S_INIT, "threshold_lr": threshold_lr},
                 sparsity,
                 allocation,
                 Phases(warmup, ramp, anneal=0),
@@ -54,6 +62,7 @@ class STRCallback(PruningCallback):
                 include,
                 exclude,
                 keep_zeros,
+                record,
             ),
         )
 
@@ -68,15 +77,17 @@ class STRCallback(PruningCallback):
                 "is sigmoid(s_init). For a target sparsity, use STRCallback(sparsity=...)."
             )
         callback = cls(0.0, include=include, exclude=exclude)
+        options = {"s_init": float(s_init), "threshold_lr": 1.0}
         callback._settings = replace(
-            callback._settings, options={"s_init": float(s_init)}, sparsity=None, targeted=False
+            callback._settings, options=options, sparsity=None, targeted=False
         )
         return callback
 
 
 class STR(Method):
-    def __init__(self, pruner: Pruner, s_init: float) -> None:
+    def __init__(self, pruner: Pruner, s_init: float, threshold_lr: float) -> None:
         super().__init__(pruner)
+        self._relative_rate = threshold_lr
         self._steered = pruner.settings.targeted
         layers = len(pruner.layers)
         self.per_layer = {name: np.zeros(layers) for name in ("momentum", "variance", "updates")}
@@ -129,7 +140,8 @@ class STR(Method):
     def _update(self, members: Array, grad: Array, group: dict) -> None:
         """Step s as its layer's optimizer would: by Adam's rule if that has betas, else SGD's."""
         own = {name: values[members] for name, values in self.per_layer.items()}
-        rate, decay = float(group.get("lr") or 0), group.get("weight_decay") or 0
+        rate = self._relative_rate * float(group.get("lr") or 0)
+        decay = group.get("weight_decay") or 0
         own["updates"] += 1
         if self._decays_apart(group):
             own["s"] *= 1 - rate * decay
@@ -165,8 +177,7 @@ class STR(Method):
 def _shrink(
     weight: Tensor, keep: Tensor, threshold: Tensor, out: Tensor | None, spare: Tensor | None
 ) -> Tensor:
-    # A kept weight that ties with the threshold stays just off zero, so that the count is exact.
-    least = (threshold * 1e-12).clamp_min(torch.finfo(weight.dtype).tiny) * (threshold > 0)
+    least = off_zero(threshold, weight.dtype)
     weight = weight.to(threshold.dtype)
     size = torch.abs(weight, out=spare).sub_(threshold).clamp_min_(least)
     return masked(size.copysign_(weight), keep, out)

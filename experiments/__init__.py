@@ -1,1 +1,5 @@
-"""The `pdp` command: comparisons and benchmarks."""
+"""The `pdp` command. `Task` is how it takes a model of your own."""
+
+from pdp_lightning.experiments.task import Task
+
+__all__ = ["Task"]

@@ -3,31 +3,37 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pdp_lightning._engine.settings import check_ratio
 from pdp_lightning.experiments.bench import CONTENDERS, PARTS
-from pdp_lightning.experiments.methods import NAMES
 from pdp_lightning.experiments.quiet import quiet_lightning
+from pdp_lightning.experiments.task import SetupError
 
-_OPTIONAL = {"sklearn", "transformers", "wandb"}
+_OPTIONAL = {
+    "cpuinfo",
+    "jsonargparse",
+    "platformdirs",
+    "plotly",
+    "sklearn",
+    "transformers",
+    "wandb",
+    "wandb_workspaces",
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    parser = _parser()
-    options = vars(parser.parse_args(arguments))
-    command = options.pop("command")
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    parser = argparse.ArgumentParser(prog="pdp", description="Compare and time pruning methods.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, function in _COMMANDS.items():
+        commands.add_parser(name, help=function.__doc__)
+    command = parser.parse_args(arguments[:1]).command
     try:
         with quiet_lightning():
-            if command == "compare":
-                from pdp_lightning.experiments.compare import compare
-
-                compare(**options)
-            else:
-                from pdp_lightning.experiments.bench.report import bench
-
-                bench(**options)
+            _COMMANDS[command](arguments[1:])
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _OPTIONAL:
             raise
@@ -36,44 +42,56 @@ def main(arguments: Sequence[str] | None = None) -> None:
             f"pdp {command} needs the module {error.name}. Install pdp-lightning with its [all] "
             'extra; in a checkout: pip install ".[all]"\n',
         )
-    except OSError as error:
-        if command != "compare":
-            raise
-        parser.exit(1, f"pdp compare: {error}. Check that --out can be written to.\n")
+    except SetupError as error:
+        parser.exit(2, f"pdp {command}: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, f"pdp {command} was interrupted.\n")
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="pdp", description="Compare and time pruning methods.")
-    commands = parser.add_subparsers(dest="command", required=True)
+def _compare(arguments: list[str]) -> None:
+    """train a task with every method, and compare the results"""
+    from pdp_lightning.experiments.compare import compare
+    from pdp_lightning.experiments.parsing import parse_recipe
 
-    compare = commands.add_parser("compare", help="train every method on scikit-learn's digits")
-    compare.add_argument(
-        "--sparsity",
-        dest="sparsities",
+    if not compare(parse_recipe(arguments)):
+        sys.exit(1)
+
+
+def _report(arguments: list[str]) -> None:
+    """build an interactive page from the flip records of any runs"""
+    from pdp_lightning.experiments.report.command import report
+
+    parser = argparse.ArgumentParser(prog="pdp report", description=_report.__doc__)
+    parser.add_argument("places", nargs="+", type=Path, metavar="DIR", help="searched recursively")
+    parser.add_argument("--out", type=Path, metavar="FILE", help="default: DIR/report.html")
+    parser.add_argument(
+        "--split", choices=["test", "validation"], default="test", help="whose scores are compared"
+    )
+    report(**vars(parser.parse_args(arguments)))
+
+
+def _workspace(arguments: list[str]) -> None:
+    """save a view of the pruning metrics and pictures in a W&B project"""
+    from pdp_lightning.experiments.workspace import save_workspace
+
+    parser = argparse.ArgumentParser(prog="pdp workspace", description=_workspace.__doc__)
+    parser.add_argument("entity", help="your W&B user or team")
+    parser.add_argument("project")
+    parser.add_argument(
+        "--metrics",
         nargs="+",
-        type=_ratio,
-        default=[0.9, 0.98],
-        metavar="RATIO",
-        help="fractions of the weights to prune (default: 0.9 0.98)",
+        default=["val/accuracy"],
+        metavar="NAME",
+        help="your own metrics to plot (default: val/accuracy)",
     )
-    compare.add_argument(
-        "--seeds", nargs="+", type=_seed, default=[0, 1, 2], metavar="N", help="default: 0 1 2"
-    )
-    compare.add_argument(
-        "--methods", nargs="+", type=str.lower, choices=NAMES, default=NAMES, help="default: all"
-    )
-    compare.add_argument(
-        "--out",
-        type=Path,
-        default=Path("runs"),
-        metavar="DIR",
-        help="folder for results.csv and the W&B runs (default: runs)",
-    )
-    compare.add_argument(
-        "--wandb-project", metavar="NAME", help="log to this W&B project (default: stay offline)"
-    )
+    save_workspace(**vars(parser.parse_args(arguments)))
 
-    bench = commands.add_parser("bench", help="time training steps against dense ones")
+
+def _bench(arguments: list[str]) -> None:
+    """time training steps against dense ones"""
+    from pdp_lightning.experiments.bench.report import bench as measure
+
+    bench = argparse.ArgumentParser(prog="pdp bench", description=_bench.__doc__)
     bench.add_argument(
         "--only", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)"
     )
@@ -92,7 +110,15 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: cuda where there is a GPU"
     )
-    return parser
+    measure(**vars(bench.parse_args(arguments)))
+
+
+_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+    "compare": _compare,
+    "report": _report,
+    "workspace": _workspace,
+    "bench": _bench,
+}
 
 
 def _ratio(text: str) -> float:
@@ -110,10 +136,4 @@ def _ratio(text: str) -> float:
 def _count(text: str) -> int:
     if not (text.isdecimal() and int(text) > 0):
         raise argparse.ArgumentTypeError(f"{text!r} is no count. Give a whole number, 1 or more.")
-    return int(text)
-
-
-def _seed(text: str) -> int:
-    if not (text.isdecimal() and int(text) < 2**63):
-        raise argparse.ArgumentTypeError(f"{text!r} is no seed. Give whole numbers, such as 0 1 2.")
     return int(text)

@@ -2,105 +2,152 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from subprocess import Popen
+from threading import Event
 
-import lightning.pytorch as pl
-from lightning.pytorch.loggers import Logger
+from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from pdp_lightning._engine.layers import take_inventory
-from pdp_lightning.experiments import digits
-from pdp_lightning.experiments.methods import CALLBACKS, DENSE
-from pdp_lightning.experiments.results import Result, append_csv, start_csv, summary_table
+from pdp_lightning._flips.dashboard import Failures
+from pdp_lightning._flips.record import FILES, Record
+from pdp_lightning.experiments import worker
+from pdp_lightning.experiments.factories import importing_from_here
+from pdp_lightning.experiments.recipe import Recipe
+from pdp_lightning.experiments.report.build import write_report
+from pdp_lightning.experiments.report.command import print_warnings
+from pdp_lightning.experiments.report.runs import Run, gather
+from pdp_lightning.experiments.results import Result, write_csv
+from pdp_lightning.experiments.summary import Summary
+from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tracking import Tracker
+from pdp_lightning.experiments.trials import Trial, expand
 
 
-@dataclass(frozen=True)
-class Trial:
-    method: str
-    seed: int
-    target: float
+def compare(recipe: Recipe) -> bool:
+    """Returns whether every run has a result."""
+    console = Console(markup=False, highlight=False, soft_wrap=True)
+    out = Path(recipe.out).expanduser()
+    with importing_from_here():
+        trials = expand(recipe)
+        if done := len(collect(trials)):
+            console.print(f"{done} of {len(trials)} runs are in {out} already.")
+        try:
+            (out / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"{error}. Check that --out can be written to.") from error
+        tracker = Tracker.start(recipe)
+        if recipe.wandb_project and not tracker.online:
+            console.print(
+                "W&B is not logged in, or is set to offline, so the runs are kept offline."
+            )
+        failures = _train(trials, tracker, console)
+        if (finished := len(collect(trials))) > done:
+            with Failures().surviving("log the summary to W&B"):
+                tracker.log_summary(recipe, Summary(collect(trials), recipe.split))
+        if finished:
+            _present(trials, out, console)
+    if finished and not tracker.online:
+        console.print(f"Offline W&B runs, for `wandb sync`: {out / 'wandb'}")
+    for failure in failures:
+        console.print(failure, style="red")
+    if failures:
+        console.print(
+            f"{len(failures)} of {len(trials)} runs failed. The same command retries them."
+        )
+    return not failures
 
-    @property
-    def name(self) -> str:
-        target = "" if self.method == DENSE else f"-{self.target:g}"
-        return f"{self.method}{target}-seed{self.seed}"
+
+def collect(trials: Sequence[Trial]) -> list[Result]:
+    """The results that exist, under this recipe's labels."""
+    return [
+        replace(Result.load(trial.result_path), label=trial.label)
+        for trial in trials
+        if trial.result_path.exists()
+    ]
 
 
-def compare(
-    methods: Sequence[str],
-    sparsities: Sequence[float],
-    seeds: Sequence[int],
-    out: Path,
-    wandb_project: str | None,
-) -> None:
-    trials = dict.fromkeys(
-        Trial(method, seed, 0.0 if method == DENSE else sparsity)
-        for seed in seeds
-        for sparsity in sparsities
-        for method in methods
-    )
-    console = Console(markup=False, highlight=False)
-    path = out / "results.csv"
-    if earlier := start_csv(path):
-        console.print(f"Earlier results are kept as {earlier}", soft_wrap=True)
-    tracker = Tracker(out, wandb_project)
-    if wandb_project and not tracker.online:
-        console.print("W&B is not logged in, or is set to offline, so the runs are kept offline.")
+def _present(trials: Sequence[Trial], out: Path, console: Console) -> None:
+    results, split = collect(trials), trials[0].recipe.split
+    write_csv(out / "results.csv", results, split)
+    console.print(Summary(results, split).for_terminal(), soft_wrap=False)
+    with Failures().surviving("write the report"):
+        runs = [
+            Run(result.name, Record.load(path), result)
+            for trial in trials
+            for result in collect([trial])
+            for path in trial.log_dir.glob(FILES)
+        ]
+        write_report(gather(runs, results, []), out / "report.html", split)
+        print_warnings(runs, console)
+        console.print(f"Report: {out / 'report.html'}")
+    console.print(f"Results: {out / 'results.csv'}")
 
-    results = []
+
+def _train(trials: Sequence[Trial], tracker: Tracker, console: Console) -> list[str]:
+    recipe, failures = trials[0].recipe, []
+    waiting = [trial for trial in trials if not trial.result_path.exists()]
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True) as progress:
-        bar = progress.add_task("", total=len(trials))
-        for trial in trials:
-            progress.update(bar, description=f"{trial.name:24}")
-            with tracker.run(trial.name, asdict(trial)) as logger:
-                result = run_trial(trial, logger)
-                logger.experiment.summary.update(asdict(result))
-            append_csv(path, result)
-            results.append(result)
-            console.print(f"{trial.name:24} {result.score:.2%}", style="dim")
+    with (
+        Progress(*columns, console=console, transient=True) as progress,
+        closing(_outcomes(waiting, tracker, recipe.jobs)) as outcomes,
+    ):
+        bar = progress.add_task("Training", total=len(waiting))
+        for trial, failure in outcomes:
             progress.advance(bar)
+            if failure:
+                failures.append(f"{trial.name} failed: {failure} (see {worker.log_path(trial)})")
+                console.print(f"{trial.name:28} failed", style="red")
+            else:
+                summary = Summary(collect([trial]), recipe.split)
+                console.print(f"{trial.name:28} {summary.score(summary.results)}", style="dim")
+                write_csv(
+                    Path(recipe.out).expanduser() / "results.csv", collect(trials), recipe.split
+                )
+    return failures
 
-    console.print(summary_table(results))
-    console.print(f"Results: {path}", soft_wrap=True)
-    if not tracker.online:
-        console.print(f"Offline W&B runs, for `wandb sync`: {out / 'wandb'}", soft_wrap=True)
 
+def _outcomes(
+    trials: Sequence[Trial], tracker: Tracker, jobs: int
+) -> Generator[tuple[Trial, str | None], None, None]:
+    running: set[Popen[bytes]] = set()
+    stopping = Event()
 
-def run_trial(trial: Trial, logger: Logger | bool, *callbacks: pl.Callback) -> Result:
-    model, data = digits.make_model(trial.seed), digits.Digits(trial.seed)
-    pruning = None if trial.method == DENSE else CALLBACKS[trial.method](trial.target)
-    trainer = pl.Trainer(
-        # A model this small gains nothing from an accelerator.
-        accelerator="cpu",
-        devices=1,
-        max_epochs=digits.EPOCHS,
-        callbacks=[*filter(None, [pruning]), *callbacks],
-        logger=logger,
-        log_every_n_steps=10,
-        num_sanity_val_steps=0,
-        enable_checkpointing=False,
-        enable_model_summary=False,
-        enable_progress_bar=False,
-    )
-    start = time.perf_counter()
-    trainer.fit(model, datamodule=data)
-    seconds = time.perf_counter() - start
-    [scores] = trainer.test(model, datamodule=data, verbose=False)
+    def attempt(trial: Trial, wait: bool) -> tuple[Trial, str | None] | None:
+        """None if another command, sharing the folder, is at this run."""
+        trial.log_dir.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(trial.log_dir / "lock")
+        while not stopping.is_set():
+            try:
+                with lock.acquire(timeout=1 if wait else 0):
+                    if trial.result_path.exists():
+                        return trial, None
+                    if jobs == 1:
+                        return trial, worker.run_here(trial, tracker)
+                    return trial, worker.run_apart(trial, tracker, running)
+            except Timeout:
+                if not wait:
+                    break
+        return None
 
-    # Counted here, in the delivered model, so that no method reports on itself.
-    prunable = take_inventory(model, None, []).candidates
-    zeros = sum(int((layer.param == 0).sum()) for layer in prunable)
-    return Result(
-        **asdict(trial),
-        sparsity=zeros / sum(layer.size for layer in prunable),
-        score=scores["test/accuracy"],
-        extra_parameters=pruning.extra_parameters if pruning else 0,
-        flips=pruning.total_flips if pruning else 0,
-        seconds=round(seconds, 2),
-    )
+    with ThreadPoolExecutor(jobs) as pool:
+        try:
+            for wait in (False, True):
+                futures = (pool.submit(attempt, trial, wait) for trial in trials)
+                outcomes = (
+                    (attempt(trial, wait) for trial in trials)
+                    if jobs == 1
+                    else (future.result() for future in as_completed(list(futures)))
+                )
+                for outcome in filter(None, outcomes):
+                    trials = [trial for trial in trials if trial is not outcome[0]]
+                    yield outcome
+        finally:
+            stopping.set()
+            for process in list(running):
+                process.kill()

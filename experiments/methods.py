@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDPCallback, RectifiedPDPCallback, baselines
 from pdp_lightning._engine.callback import PruningCallback
-from pdp_lightning.baselines import MagnitudeCallback, OptGCallback, STRCallback
 
 DENSE = "dense"
 CALLBACKS: dict[str, Callable[..., PruningCallback]] = {
     "pdp": PDPCallback,
-    "magnitude": MagnitudeCallback,
-    "str": STRCallback,
-    "optg": OptGCallback,
+    "rectified": RectifiedPDPCallback,
+    "magnitude": baselines.MagnitudeCallback,
+    "str": baselines.STRCallback,
+    "optg": baselines.OptGCallback,
+    "feather": baselines.FeatherCallback,
+    "random": baselines.RandomCallback,
 }
 NAMES = [DENSE, *CALLBACKS]

@@ -9,6 +9,8 @@ from contextlib import contextmanager
 
 from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
+from pdp_lightning._flips.advice import KINDS
+
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
@@ -20,6 +22,8 @@ def quiet_lightning() -> Iterator[None]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PossibleUserWarning)
             warnings.filterwarnings("ignore", ".*LeafSpec")
+            # The commands print these themselves, with the run's name.
+            warnings.filterwarnings("ignore", "|".join(KINDS))
             yield
     finally:
         logger.setLevel(level)

@@ -1,81 +1,156 @@
-"""A comparison's results, as a CSV file and as a table."""
+"""One run's result, and its JSON file. docs/compare.md describes the format."""
 
 from __future__ import annotations
 
 import csv
-import statistics
-from collections import defaultdict
+import io
+import json
+import os
+import platform
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
+from functools import cache
+from importlib import metadata
 from itertools import count
 from pathlib import Path
+from typing import Any
 
-from rich import box
-from rich.table import Column, Table
+import lightning.pytorch as pl
+import torch
+from cpuinfo import get_cpu_info
 
-FORMAT_VERSION = 1
+from pdp_lightning._engine.files import write_atomically
+from pdp_lightning.experiments.task import SetupError
+
+FORMAT = "pdp-lightning result"
+VERSION = 1
+_PACKAGES = ("pdp-lightning", "torch", "lightning", "torchmetrics", "transformers", "numpy")
+
+
+@dataclass(frozen=True)
+class Metrics:
+    """None stands for what a task or a user's own callback does not have."""
+
+    validation: float
+    validation_soft: float | None
+    test: float | None
+    sparsity: float
+    sparsity_all: float
+    macs: int
+    dense_macs: int
+    extra_parameters: int | None
+    flips: int | None
+    regrown_by_tenth: list[int] | None
+    steps: int
+    seconds: float
 
 
 @dataclass(frozen=True)
 class Result:
-    method: str
-    seed: int
-    target: float
-    sparsity: float
-    score: float
-    extra_parameters: int
-    flips: int
-    seconds: float
-    format_version: int = FORMAT_VERSION
+    label: str
+    config: dict[str, Any]
+    metric: str
+    mode: str
+    metrics: Metrics
+    environment: dict[str, Any]
+
+    @property
+    def target(self) -> float:
+        return self.config["target"]
+
+    @property
+    def name(self) -> str:
+        return run_name(self.label, self.target, self.config["seed"])
+
+    @property
+    def gap(self) -> float | None:
+        """How much worse the validation score gets when the last soft mask is rounded."""
+        hard, soft = self.metrics.validation, self.metrics.validation_soft
+        return None if soft is None else (soft - hard if self.mode == "max" else hard - soft)
+
+    def split(self, wanted: str) -> str:
+        return "validation" if self.metrics.test is None else wanted
+
+    def score(self, split: str) -> float:
+        return getattr(self.metrics, self.split(split))
+
+    def row(self, split: str = "test") -> dict[str, Any]:
+        own = self.metrics
+        return {
+            "method": self.label,
+            "seed": self.config["seed"],
+            "target": self.target,
+            "sparsity": own.sparsity,
+            "score": self.score(split),
+            "extra_parameters": own.extra_parameters,
+            "flips": own.flips,
+            "seconds": own.seconds,
+            "split": self.split(split),
+            "validation": own.validation,
+            "gap": self.gap,
+            "sparsity_all": own.sparsity_all,
+            "macs": own.macs,
+            "format_version": VERSION,
+        }
+
+    def save(self, path: Path) -> None:
+        content = {"format": FORMAT, "version": VERSION} | asdict(self)
+        write_atomically(path, (json.dumps(content, indent=1) + "\n").encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Result:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+            if content["format"] == FORMAT and (version := content["version"]) > VERSION:
+                raise SetupError(
+                    f"{path} has format version {version}, and this pdp-lightning reads version "
+                    f"{VERSION}. Upgrade pdp-lightning."
+                )
+            del content["format"], content["version"]
+            return cls(**content | {"metrics": Metrics(**content["metrics"])})
+        except SetupError:
+            raise
+        except (ValueError, KeyError, TypeError) as error:
+            raise SetupError(
+                f"{path} is not a readable result ({error!r}). Remove it to repeat that run."
+            ) from error
 
 
-def start_csv(path: Path) -> Path | None:
-    """Begin an empty file. Returns where an earlier file of that name has been moved."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    earlier = None
-    if path.exists():
+def run_name(label: str, target: float, seed: int) -> str:
+    return f"{label}-{target:g}-seed{seed}" if target else f"{label}-seed{seed}"
+
+
+def describe_environment(trainer: pl.Trainer) -> dict[str, Any]:
+    device = trainer.strategy.root_device
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    return {
+        "versions": {"python": platform.python_version()}
+        | {name: found.version for name, found in installed.items() if found},
+        "hardware": {
+            "cpu": _cpu_name(),
+            "cores": os.cpu_count(),
+            "threads": torch.get_num_threads(),
+            "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
+            "devices": trainer.world_size,
+            "precision": trainer.precision,
+        },
+    }
+
+
+def write_csv(path: Path, results: Sequence[Result], split: str) -> None:
+    rows = [result.row(split) for result in results]
+    with io.StringIO() as text:
+        writer = csv.DictWriter(text, list(rows[0]))
+        writer.writeheader()
+        writer.writerows(rows)
+        content = text.getvalue().encode()
+    # Ours can be made again from the JSON files. Any other is someone's work.
+    if path.exists() and not path.read_bytes().startswith(content.partition(b"\n")[0]):
         names = (path.with_suffix(f".{number}.csv") for number in count(1))
-        earlier = path.rename(next(name for name in names if not name.exists()))
-    _append_row(path, [field.name for field in fields(Result)])
-    return earlier
+        path.rename(next(name for name in names if not name.exists()))
+    write_atomically(path, content)
 
 
-def append_csv(path: Path, result: Result) -> None:
-    _append_row(path, list(asdict(result).values()))
-
-
-def summary_table(results: Sequence[Result]) -> Table:
-    cells = defaultdict(list)
-    for result in sorted(results, key=lambda result: result.target):
-        cells[result.target, result.method].append(result)
-    seeds = len({result.seed for result in results})
-    spread = f"mean ± standard deviation of {seeds} seeds" if seeds > 1 else "one seed"
-    headers = ("target", "sparsity", "accuracy %", "extra params", "flips", "seconds")
-    table = Table(
-        "method",
-        *(Column(header, justify="right") for header in headers),
-        title=f"Digits, test split: {spread}",
-        box=box.ROUNDED,
-    )
-    previous = None
-    for (target, method), runs in cells.items():
-        if previous not in (None, target):
-            table.add_section()
-        previous = target
-        scores = [100 * run.score for run in runs]
-        deviation = f" ± {statistics.stdev(scores):.2f}" if len(runs) > 1 else ""
-        table.add_row(
-            method,
-            f"{100 * target:g}%",
-            f"{statistics.mean(run.sparsity for run in runs):.2%}",
-            f"{statistics.mean(scores):.2f}{deviation}",
-            f"{runs[0].extra_parameters:,}",
-            f"{statistics.mean(run.flips for run in runs):,.0f}",
-            f"{statistics.mean(run.seconds for run in runs):.1f}",
-        )
-    return table
-
-
-def _append_row(path: Path, row: Sequence[object]) -> None:
-    with path.open("a", newline="", encoding="utf-8") as file:
-        csv.writer(file).writerow(row)
+@cache
+def _cpu_name() -> str:
+    return get_cpu_info().get("brand_raw", platform.machine())

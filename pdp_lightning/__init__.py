@@ -1,6 +1,7 @@
 """Parameter-free differentiable pruning for PyTorch Lightning."""
 
 from pdp_lightning._pdp import PDPCallback
+from pdp_lightning._rectified import RectifiedPDPCallback
 from pdp_lightning.functional import hard_mask, soft_mask, threshold
 
-__all__ = ["PDPCallback", "hard_mask", "soft_mask", "threshold"]
+__all__ = ["PDPCallback", "RectifiedPDPCallback", "hard_mask", "soft_mask", "threshold"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +16,14 @@ from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Curve, Duration, Phases
+from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
 from pdp_lightning._engine.settings import Patterns, Settings, check_positive
 
+_SHARES = Shares(warmup=0.15, ramp=0.45, anneal=0.2)
 _TEMPERATURE = 0.3
 _FINAL_TEMPERATURE = 0.001
 # Below this, 1 / tau would overflow float32, and the mask hides nothing of consequence.
-_SMALLEST_THRESHOLD = 1e-12
+SMALLEST_THRESHOLD = 1e-12
 # A mask this far out on its tail is rounded to zero, before it breeds denormal numbers.
 _CUTOFFS = {torch.float32: -30.0, torch.float64: -200.0}
 
@@ -46,6 +48,8 @@ class PDPCallback(PruningCallback):
         include: Prune only these name globs or module types.
         exclude: Leave these name globs or module types dense.
         keep_zeros: Hold the zeros of an already pruned model.
+        record: The folder for the flip record, which `pdp report` reads. True is the logger's
+            folder. False turns off the record, and the pictures and warnings made from it.
     """
 
     def __init__(
@@ -63,6 +67,7 @@ class PDPCallback(PruningCallback):
         include: Patterns | None = None,
         exclude: Patterns | None = None,
         keep_zeros: bool = False,
+        record: bool | str | Path = True,
     ) -> None:
         if tau is None:
             temperature = _TEMPERATURE if temperature is None else temperature
@@ -78,11 +83,20 @@ class PDPCallback(PruningCallback):
                     "final_temperature or anneal. Leave out either side."
                 )
         options = {"temperature": temperature, "final_temperature": final_temperature, "tau": tau}
-        phases = Phases(warmup, ramp, anneal if tau is None else 0)
+        phases = Phases(warmup, ramp, anneal if tau is None else 0, _SHARES)
         super().__init__(
             PDP,
             Settings(
-                "PDP", options, sparsity, allocation, phases, schedule, include, exclude, keep_zeros
+                "PDP",
+                options,
+                sparsity,
+                allocation,
+                phases,
+                schedule,
+                include,
+                exclude,
+                keep_zeros,
+                record,
             ),
         )
 
@@ -126,10 +140,8 @@ class PDP(Method):
 
     def prepare(self) -> None:
         thresholds = self.pruner.thresholds
-        cooled = self.pruner.plan.anneal_progress(self.pruner.position)
-        relative = np.maximum(self._hot * (self._cold / self._hot) ** cooled, self._resolution)
-        tau = self._fixed_tau or relative * thresholds**2
-        active = thresholds > _SMALLEST_THRESHOLD
+        tau = self._fixed_tau or self._relative_temperature() * thresholds**2
+        active = thresholds > SMALLEST_THRESHOLD
         self._dense = not active.any()
         self._tau = np.where(active, tau, 0)
         # A layer with nothing to prune gets a sigmoid that is 1 for any weight.
@@ -156,6 +168,10 @@ class PDP(Method):
 
     def temperatures(self) -> Array:
         return self._tau
+
+    def _relative_temperature(self) -> Array:
+        cooled = self.pruner.plan.anneal_progress(self.pruner.position)
+        return np.maximum(self._hot * (self._cold / self._hot) ** cooled, self._resolution)
 
     def _sigmoid(self, block: Block) -> _Sigmoid:
         out = self.kernels.scratch(len(block.weight))

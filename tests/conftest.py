@@ -1,4 +1,6 @@
 import logging
+import socket
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +44,18 @@ def method(request):
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def accelerator(request):
     return request.param
+
+
+@pytest.fixture
+def two_devices(accelerator, monkeypatch):
+    """Two ranks can meet on loopback."""
+    if accelerator == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from pdp_lightning._engine.kernels import HostKernels, Kernels
 from pdp_lightning._engine.layers import take_inventory
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Clock, Plan
+from pdp_lightning._flips.recorder import Recorder
 from pdp_lightning.baselines import MagnitudeCallback
 from tests.support.reference import lowest
 from tests.support.training import Net, assert_same, fit, loader
@@ -128,6 +129,17 @@ def test_cuda_code_neither_launches_nor_waits_per_layer(
     # Layers may differ in a value that blocks must then spread, which takes a few launches.
     assert measured[1][0] <= measured[0][0] + 30
     assert measured[0][1] == measured[1][1] <= 7
+
+
+def test_recording_flips_on_cuda_waits_once_per_block(use_kernels, accelerator):
+    use_kernels(Kernels, Kernels.block_size)
+    pruner, _ = start(PDPCallback(0.9), [(40, 50)] * 100, accelerator)
+    with Transfers() as unrecorded:
+        step(pruner)
+    Recorder(pruner.layers, None).attach(pruner)
+    with Transfers() as recorded:
+        step(pruner)
+    assert len(recorded.sizes) == len(unrecorded.sizes) + len(pruner.blocks)
 
 
 @pytest.mark.parametrize("kind", [HostKernels, Kernels])

@@ -24,24 +24,27 @@ def test_the_wheel_holds_one_package_and_runs_on_its_own(tmp_path):
         names = wheel.namelist()
         wheel.extractall(tmp_path / "site")
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"pdp_lightning"}
-    assert "pdp_lightning/py.typed" in names
+    assert {"pdp_lightning/py.typed", "pdp_lightning/experiments/recipes/sst2.yaml"} <= set(names)
 
     script = """
 import sys
 from importlib.metadata import distribution
+import lightning
+before = set(sys.modules)
 import pdp_lightning, pdp_lightning.baselines
-assert not {"wandb", "sklearn", "pdp_lightning.experiments"} & set(sys.modules)
+heavy = {"wandb", "sklearn", "matplotlib", "pdp_lightning.experiments"}
+assert not heavy & (set(sys.modules) - before)
 [command] = distribution("pdp-lightning").entry_points
 command.load()(["compare", "--methods", "pdp", "--sparsity", "0.5", "--seeds", "0"])
 print(command.name, sys.modules["pdp_lightning.experiments.compare"].__file__)
 sys.modules["sklearn.datasets"] = None
-for name in ("compare", "digits"):
-    del sys.modules[f"pdp_lightning.experiments.{name}"]
-    delattr(pdp_lightning.experiments, name)
+del sys.modules["pdp_lightning.experiments.tasks.digits"]
+del pdp_lightning.experiments.tasks.digits
 command.load()(["compare"])
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "OMP_NUM_THREADS": "1"}
     result = python("-c", script, env=environment)
     assert f"pdp {tmp_path / 'site/pdp_lightning/experiments/compare.py'}" in result.stdout
     assert "pdp,0,0.5,0.5," in (tmp_path / "runs/results.csv").read_text()
+    assert (tmp_path / "runs/report.html").exists()
     assert "[all] extra" in result.stderr

@@ -4,11 +4,24 @@ import pytest
 import torch
 from torch import nn
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDPCallback, RectifiedPDPCallback
 from pdp_lightning._engine.kernels import Kernels
-from pdp_lightning.baselines import MagnitudeCallback, OptGCallback, STRCallback
+from pdp_lightning.baselines import (
+    FeatherCallback,
+    MagnitudeCallback,
+    OptGCallback,
+    RandomCallback,
+    STRCallback,
+)
+from pdp_lightning.custom import CustomCallback
 from tests.support import reference
 from tests.support.training import Net, adamw, assert_same, fit, loader, sgd, zeros
+
+
+class Garrote(CustomCallback):
+    def effective(self, weight, keep, threshold):
+        return (weight - threshold.square_() / weight) * keep
+
 
 PAIRS = {
     "pdp": lambda: (PDPCallback(0.7), reference.PDP(0.7)),
@@ -17,6 +30,12 @@ PAIRS = {
     "str": lambda: (STRCallback(0.7), reference.STR(0.7)),
     "str published": lambda: (STRCallback.published(-2.5), reference.PublishedSTR(-2.5)),
     "optg": lambda: (OptGCallback(0.7, update_every=5), reference.OptG(0.7, 5)),
+    "feather": lambda: (FeatherCallback(0.7, pruned_gradient=0.4), reference.Feather(0.7, 0.4)),
+    "rectified": lambda: (
+        RectifiedPDPCallback(0.7, temperature=0.4),
+        reference.Rectified(0.7, 0.4),
+    ),
+    "custom": lambda: (Garrote(0.7), reference.Garrote(0.7)),
 }
 
 
@@ -57,7 +76,7 @@ def test_every_set_of_kernels(name):
     compare(name, Net)
 
 
-@pytest.mark.parametrize("name", ["pdp", "str", "optg"])
+@pytest.mark.parametrize("name", ["pdp", "str", "optg", "feather", "rectified"])
 def test_fused_cuda_formulas(name, use_kernels, accelerator):
     use_kernels(Kernels, Kernels.block_size, fuse=True)
     compare(name, Net, accelerator=accelerator)
@@ -121,6 +140,23 @@ def test_manual_optimization(name, style):
 def test_sparsity_zero_is_dense_training(method, optimizer):
     pruned = fit(method(0.0), model=Net(optimizer=optimizer), max_epochs=10)
     assert_same(pruned, fit(model=Net(optimizer=optimizer), max_epochs=10))
+
+
+@pytest.mark.parametrize(("sparsity", "theta"), [(0.95, 1.0), (0.96, 0.5)])
+def test_feather_halves_pruned_gradients_above_95_percent(sparsity, theta):
+    assert_same(
+        fit(FeatherCallback(sparsity)), fit(FeatherCallback(sparsity, pruned_gradient=theta))
+    )
+
+
+def test_the_random_mask_follows_its_seed_and_not_the_weights():
+    def mask(seed, model_seed):
+        fit(callback := RandomCallback(0.5, seed=seed), model=Net(seed=model_seed), max_steps=5)
+        return torch.cat([own.flatten() for own in callback.masks().values()])
+
+    assert mask(0, 0).equal(mask(0, 1))
+    assert (mask(0, 0) == mask(1, 0)).float().mean() == pytest.approx(0.5, abs=0.05)
+    assert mask(0, 0).view(9, 100).float().mean(1).tolist() == pytest.approx([0.5] * 9, abs=0.15)
 
 
 def test_pdp_adds_no_parameter_and_no_optimizer_state():

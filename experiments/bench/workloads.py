@@ -50,16 +50,9 @@ def gpt(large: bool) -> tuple[Training, Batch]:
 
 
 def resnet(large: bool, strided: bool) -> tuple[Training, Batch]:
-    from transformers import ResNetConfig, ResNetForImageClassification
+    from pdp_lightning.experiments.tasks.vision import image_classifier
 
-    config = ResNetConfig(
-        layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512], num_labels=10
-    )
-    network = ResNetForImageClassification(config)
-    if not strided:
-        # The usual stem for 32x32 images. ImageNet's would shrink them to 8x8 at once.
-        network.resnet.embedder.embedder.convolution = nn.Conv2d(3, 64, 3, padding=1, bias=False)
-        network.resnet.embedder.pooler = nn.Identity()
+    network = image_classifier("resnet18", 10, small_images=not strided)
     size = 2048 if large else 128
     batch = {"pixel_values": torch.randn(size, 3, 32, 32), "labels": torch.randint(10, (size,))}
     return Training(network, partial(SGD, lr=0.01, momentum=0.9, weight_decay=5e-4)), batch

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from pdp_lightning._engine import averaging, checkpoints
 from pdp_lightning._engine.checkpoints import State
-from pdp_lightning._engine.compatibility import check_trainer
+from pdp_lightning._engine.compatibility import check_trainer, warn_of_other_lightning
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.run import Run
@@ -25,6 +25,7 @@ class PruningCallback(pl.Callback):
     """What the callbacks of all methods have in common."""
 
     def __init__(self, method: Callable[..., Method], settings: Settings) -> None:
+        warn_of_other_lightning()
         self._method, self._settings = method, settings
         self._run: Run | None = None
         self._saved: State | None = None
@@ -110,6 +111,10 @@ class PruningCallback(pl.Callback):
         if self._run:
             self._run.end_evaluation()
 
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run and self._run.dashboard:
+            self._run.dashboard.note_metrics(validated=True)
+
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._trained and not (trainer.ckpt_path and self._saved):
             rank_zero_warn(
@@ -123,6 +128,8 @@ class PruningCallback(pl.Callback):
         self._stop(Run.abort)
 
     def state_dict(self) -> State:
+        if self._run and self._run.dashboard:
+            self._run.dashboard.save()
         state = self._state()
         if state is None:
             return {}

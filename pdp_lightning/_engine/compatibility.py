@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 
 import lightning.pytorch as pl
 from lightning.pytorch import strategies
+from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import LBFGS, Optimizer
 
 _FSDP2 = "ModelParallelStrategy with fully_shard (FSDP2)"
@@ -19,16 +21,22 @@ _SUPPORTED_STRATEGIES = (
     strategies.DDPStrategy,
     strategies.ModelParallelStrategy,
 )
+_ONE_LIGHTNING = (
+    "pdp_lightning is built on `lightning`, and the two cannot be mixed. Replace "
+    "`import pytorch_lightning as pl` with `import lightning.pytorch as pl`."
+)
+
+
+def warn_of_other_lightning() -> None:
+    """Its 2.5 Trainer fails with "Expected a parent", before any hook could explain."""
+    if getattr(sys.modules.get("pytorch_lightning"), "__version__", "").startswith("2.5."):
+        rank_zero_warn(f"This program imports `pytorch_lightning`, but {_ONE_LIGHTNING}")
 
 
 def check_trainer(trainer: object) -> None:
     if not isinstance(trainer, pl.Trainer):
         package = type(trainer).__module__.partition(".")[0]
-        raise TypeError(
-            f"This Trainer comes from `{package}`, but pdp_lightning is built on `lightning`, and "
-            "the two cannot be mixed. Replace `import pytorch_lightning as pl` with "
-            "`import lightning.pytorch as pl`."
-        )
+        raise TypeError(f"This Trainer comes from `{package}`, but {_ONE_LIGHTNING}")
     strategy = trainer.strategy
     if isinstance(strategy, _REFUSED_STRATEGIES) or not isinstance(strategy, _SUPPORTED_STRATEGIES):
         raise ValueError(

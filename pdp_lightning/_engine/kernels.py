@@ -21,7 +21,7 @@ _FUSE_FROM = 1 << 22
 
 
 class Kernels:
-    """Torch only: nothing here waits for the device, or launches work per layer."""
+    """Torch only: nothing here launches work per layer."""
 
     block_size = 1 << 23
 
@@ -68,6 +68,10 @@ class Kernels:
     def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
         """At how many places two masks differ in each piece."""
         return self.count(block, left ^ right)
+
+    def places(self, left: Tensor, right: Tensor) -> Tensor:
+        """Where two masks differ. This alone waits for the device."""
+        return (left ^ right).nonzero().view(-1)
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
@@ -129,6 +133,9 @@ class HostKernels(Kernels):
 
     def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
         return self._tensor(count_few_between(to_numpy(left) ^ to_numpy(right), block.offsets))
+
+    def places(self, left: Tensor, right: Tensor) -> Tensor:
+        return self._tensor(np.flatnonzero(to_numpy(left) ^ to_numpy(right)))
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         scores, cuts = to_numpy(score), to_numpy(cut)

@@ -40,6 +40,11 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is recognized by name, so that transformers is not imported."""
+    return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
+
+
 @dataclass(eq=False)
 class Layer:
     """One weight tensor. A tied weight is one layer with several names."""
@@ -194,10 +199,7 @@ def _default_reason(layer: Layer) -> str | None:
     if any(embeddings):
         return "embedding" if all(embeddings) else "embedding, tied to a head"
     owner = layer.owners[0]
-    # Hugging Face's Conv1D is recognized by name, so that transformers is not imported.
-    known = isinstance(owner, _MATRIX_MODULES) or any(
-        base.__name__ == "Conv1D" for base in type(owner).__mro__
-    )
+    known = isinstance(owner, _MATRIX_MODULES) or is_conv1d(owner)
     if known and "weight" in layer.name.rpartition(".")[2]:
         return None
     return "not a linear, convolution, attention or recurrent weight"

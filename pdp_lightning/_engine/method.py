@@ -41,6 +41,8 @@ class Method:
 
     soft: ClassVar[bool] = False
     """Whether training sees something other than the hard-pruned weights."""
+    ranks_magnitudes: ClassVar[bool] = True
+    """Whether `thresholds` are magnitudes of weights."""
     per_weight: ClassVar[tuple[str, ...]] = ()
     """Names of zero-initialized tensors in `Block.extra`. They are checkpointed."""
 
@@ -49,6 +51,9 @@ class Method:
         self.kernels = pruner.kernels
         self.per_layer: dict[str, Array] = {}
         """The method's own numbers for each layer. They are checkpointed."""
+
+    def initialize(self, layer: int, tensors: dict[str, Tensor]) -> None:
+        """Fill the `per_weight` tensors of a layer that joins the run."""
 
     def score(self, block: Block, span: slice) -> Tensor:
         """What is ranked, in `kernels.dtype`. The lowest scores are pruned."""
@@ -64,7 +69,7 @@ class Method:
 
     def backward(self, block: Block, grad: Tensor) -> None:
         """Turn the effective weights' gradient into the stored weights', in place."""
-        grad.mul_(_as_numbers(block.keep, self.kernels.scratch(len(grad))))
+        grad.mul_(as_numbers(block.keep, self.kernels.scratch(len(grad))))
 
     def slope(self, block: Block, shown: Tensor) -> Tensor | None:
         """A shortcut for `backward` on the host: the gradient's factor, if there is a quick one.
@@ -102,8 +107,13 @@ class Method:
 
 def masked(values: Tensor, keep: Tensor, out: Tensor | None) -> Tensor:
     # Several times as fast as torch.where on a CPU. Adding to zero turns -0.0 into 0.0.
-    return torch.addcmul(values.new_zeros(1), _as_numbers(keep, out), values, out=out)
+    return torch.addcmul(values.new_zeros(1), as_numbers(keep, out), values, out=out)
 
 
-def _as_numbers(keep: Tensor, out: Tensor | None) -> Tensor:
+def as_numbers(keep: Tensor, out: Tensor | None) -> Tensor:
     return keep if out is None else out.copy_(keep.view(torch.uint8))
+
+
+def off_zero(threshold: Tensor, dtype: torch.dtype) -> Tensor:
+    """The least magnitude of a shrunk weight. One that ties with the threshold may be kept."""
+    return (threshold * 1e-12).clamp_min(torch.finfo(dtype).tiny) * (threshold > 0)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 import lightning.pytorch as pl
 import numpy as np
 import torch
@@ -9,9 +11,19 @@ import torch
 from pdp_lightning._engine.blocks import Array
 from pdp_lightning._engine.pruner import Pruner
 
+# W&B advises at most 100,000 points in a series.
+MOST_POINTS = 50_000
 
-def log_metrics(trainer: pl.Trainer, pruner: Pruner, step: int) -> Array:
-    """Log the state now, and the flips since the last call. Returns each layer's zeros."""
+
+def logging_interval(trainer: pl.Trainer, pruner: Pruner) -> int:
+    """The Trainer's, or a multiple of it in a very long run."""
+    interval = trainer.log_every_n_steps  # type: ignore[attr-defined]
+    length = pruner.clock.total or pruner.position
+    return interval and interval * max(1, math.ceil(length / interval / MOST_POINTS))
+
+
+def measure(trainer: pl.Trainer, pruner: Pruner) -> tuple[Array, dict[str, float]]:
+    """Each layer's zeros, and the metrics: the state now, and the flips since the last call."""
     zeros, size = pruner.zeros(), int(pruner.sizes.sum())
     regrown, dropped = pruner.take_flips()
     thresholds = pruner.method.thresholds()
@@ -28,19 +40,15 @@ def log_metrics(trainer: pl.Trainer, pruner: Pruner, step: int) -> Array:
     trainer.callback_metrics.update(
         {name: torch.tensor(value, dtype=torch.float64) for name, value in overall.items()}
     )
-    if trainer.loggers:
-        columns = {
-            "sparsity": zeros / pruner.sizes,
-            "flips": regrown + dropped,
-            "threshold": thresholds,
-        }
-        layers = {
-            f"pruning/layer_{kind}/{layer.name}": value
-            for kind, values in columns.items()
-            for layer, value in zip(pruner.layers, values.tolist(), strict=True)
-        }
-        # LightningModule.log would round counts to float32, and is slow for many keys.
-        for logger in trainer.loggers:
-            logger.log_metrics(overall | layers, step=step)
-            logger.save()
-    return zeros
+    if not trainer.loggers:
+        return zeros, overall
+    columns = {
+        "sparsity": zeros / pruner.sizes,
+        "flips": regrown + dropped,
+        "threshold": thresholds,
+    }
+    return zeros, overall | {
+        f"pruning/layer_{kind}/{layer.name}": value
+        for kind, values in columns.items()
+        for layer, value in zip(pruner.layers, values.tolist(), strict=True)
+    }

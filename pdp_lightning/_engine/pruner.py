@@ -57,6 +57,8 @@ class Pruner:
         """Per layer. Flips are totals since the run began."""
         self._flips_taken = np.zeros((2, len(layers)), np.int64)
         self._committing: tuple[Selection, float] | None = None
+        self.on_flips: Callable[[Block, Tensor], None] | None = None
+        """Is told where in a block decisions change."""
 
         self.method = make_method(self)
         members = [[bool(group) for group in parameter_groups(layers, opt)] for opt in optimizers]
@@ -215,6 +217,8 @@ class Pruner:
         }
 
     def _allocate(self, new: Sequence[int]) -> None:
+        for index in new:
+            self.method.initialize(index, self.storage.tensors[index])
         held = np.zeros(len(self.layers), np.int64)
         if self.settings.keep_zeros:
             zeros = self.zeros()
@@ -268,6 +272,8 @@ class Pruner:
             if block.held is not None:
                 keep &= ~block.held
             flipped.append(self.kernels.differences(block, keep, block.keep))
+            if self.on_flips:
+                self.on_flips(block, self.kernels.places(keep, block.keep))
             block.keep.copy_(keep)
             self.views.show(View.HARD, [block])
         flips = shards.total(self._by_layer(flipped))

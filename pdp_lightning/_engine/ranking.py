@@ -118,12 +118,14 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     return True
 
 
+def prime_from(least: int) -> int:
+    """A prime stride does not fall into step with the rows of a matrix."""
+    return next(n for n in count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
 def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, float, int]:
     """Bounds that very likely enclose the k-th score, and how many scores may lie between them."""
-    # A prime stride does not fall into step with the rows of a matrix.
-    stride = next(
-        n for n in count(round(size ** (1 / 3))) if all(n % d for d in range(2, math.isqrt(n) + 1))
-    )
+    stride = prime_from(round(size ** (1 / 3)))
     parts, skip = [], 0
     for run in runs:
         start, stop = int(run.offsets[0]), int(run.offsets[-1])

@@ -10,17 +10,19 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
 from pdp_lightning._engine import averaging, checkpoints, tables
+from pdp_lightning._engine.blocks import Array
 from pdp_lightning._engine.checkpoints import State
 from pdp_lightning._engine.compatibility import check_optimizers
 from pdp_lightning._engine.layers import Inventory, idle_reasons, matching, take_inventory
 from pdp_lightning._engine.method import Method
-from pdp_lightning._engine.metrics import log_metrics
+from pdp_lightning._engine.metrics import logging_interval, measure
 from pdp_lightning._engine.monitors import Monitors
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Clock, Phases, Plan
 from pdp_lightning._engine.settings import Settings, as_patterns
 from pdp_lightning._engine.shards import is_sharded, reshard
 from pdp_lightning._engine.stepping import Stepper
+from pdp_lightning._flips.dashboard import Dashboard, Failures
 
 # Fewer zeros than this in a model are taken for chance, not for earlier pruning.
 _PRUNED_BEFORE = 0.05
@@ -43,6 +45,11 @@ class Run:
         self.monitors = Monitors(trainer)
         self.averaged = averaging.is_averaged(trainer)
         self._training_batch = self._evaluating = False
+        self._failures = Failures()
+        self.dashboard = None
+        if settings.record:
+            flips = saved.get("record") if saved else None
+            self.dashboard = Dashboard(trainer, settings.record, self.inventory.candidates, flips)
 
         clock = Clock.of(trainer, averaging.recalibration_epochs(trainer))
         if saved is None:
@@ -50,11 +57,9 @@ class Run:
             """The loggers' step axis: optimizer steps, or batches under manual optimization."""
             origin = self._origin(clock)
             trial = trainer.fast_dev_run  # type: ignore[attr-defined]
-            phases = Phases(anneal=0) if trial else settings.phases
+            phases = Phases() if trial else settings.phases
             plan = phases.plan(clock, origin) if settings.targeted else Plan(0, 0, 0)
-            self._build(clock, plan, None)
-            self._warn_if_pruned_before()
-            self.pruner.begin(origin)
+            self._build(clock, plan, origin)
             if self.pruner.thresholds.any():  # Pruned at one stroke.
                 self.monitors.start_ranking_checkpoints()
         else:
@@ -79,6 +84,8 @@ class Run:
         if self._idle and len(idle_reasons(self._idle, self.trainer.optimizers)) < len(self._idle):
             self.rest()
             self.stepper.close()
+            if self.dashboard:
+                self.dashboard.update()
             self._build(self.pruner.clock, self.pruner.plan, self.state())
             self.stepper = Stepper(self.trainer, self.pruner)
         self.stepper.start_batch()
@@ -105,9 +112,11 @@ class Run:
             self.monitors.release()
         if stepped or not self.model.automatic_optimization:
             self.steps += 1
-            interval = self.trainer.log_every_n_steps  # type: ignore[attr-defined]
+            interval = logging_interval(self.trainer, pruner)
             if interval and self.steps % interval == 0:
-                log_metrics(self.trainer, pruner, self.steps - 1)
+                self._log(self.steps - 1)
+            if self.dashboard:
+                self.dashboard.end_step(self.steps - 1)
 
     def before_step(self, optimizer: Optimizer) -> None:
         if self._training_batch:
@@ -131,9 +140,11 @@ class Run:
     def finish(self) -> None:
         self._mask_swapped_weights(undoable=False)
         pruner = self.pruner
-        zeros = log_metrics(self.trainer, pruner, self.steps)
+        zeros = self._log(self.steps)
         if self._talkative:
             tables.print_result(pruner, self.inventory, zeros)
+        if self.dashboard:
+            self.dashboard.finish(self.steps)
         count, size = int(zeros.sum()), int(pruner.sizes.sum())
         if not pruner.at_target:
             self._warn_cut_short("ended", count)
@@ -162,6 +173,8 @@ class Run:
     def abort(self) -> None:
         self._reshard()
         self.pruner.recover()
+        if self.dashboard:
+            self.dashboard.abort()
         if not self.pruner.at_target:
             self._warn_cut_short("was interrupted", int(self.pruner.pruned.sum()))
 
@@ -170,12 +183,23 @@ class Run:
         self.monitors.release()
 
     def state(self) -> State:
-        return checkpoints.stamped(self.pruner.state() | {"steps": self.steps}, self.settings)
+        record = {"record": self.dashboard.state()} if self.dashboard else {}
+        state = self.pruner.state() | {"steps": self.steps} | record
+        return checkpoints.stamped(state, self.settings)
 
     @property
     def _talkative(self) -> bool:
         bar = self.trainer.progress_bar_callback
         return self.trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True)
+
+    def _log(self, step: int) -> Array:
+        zeros, metrics = measure(self.trainer, self.pruner)
+        # LightningModule.log would round counts to float32, and is slow for many keys.
+        for logger in self.trainer.loggers:
+            with self._failures.surviving(f"log the pruning metrics to {type(logger).__name__}"):
+                logger.log_metrics(metrics, step=step)
+                logger.save()
+        return zeros
 
     def _reshard(self) -> None:
         if self._sharded:
@@ -197,9 +221,10 @@ class Run:
             return at_epoch_start
         return min(self.trainer.global_step, at_epoch_start + (clock.per_epoch or 0))
 
-    def _build(self, clock: Clock, plan: Plan, saved: State | None) -> None:
+    def _build(self, clock: Clock, plan: Plan, start: State | int) -> None:
+        """Make a pruner that goes on from a saved state, or begins at a position."""
         candidates, optimizers = self.inventory.candidates, self.trainer.optimizers
-        known = saved["layers"] if saved else {}
+        known = {} if isinstance(start, int) else start["layers"]
         self._idle = idle_reasons((c for c in candidates if c.name not in known), optimizers)
         layers = [layer for layer in candidates if layer not in self._idle]
         if not layers:
@@ -210,20 +235,16 @@ class Run:
                 "Unfreeze a layer, loosen `exclude`, or name the weights to prune in `include`."
             )
         pruner = Pruner(self.settings, self._make_method, layers, optimizers, clock, plan)
-        if saved is not None:
-            pruner.load(saved)
+        if self.dashboard:
+            self.dashboard.attach(pruner)
+        if isinstance(start, int):
+            _warn_if_pruned_before(pruner)
+            pruner.begin(start)
+        else:
+            pruner.load(start)
         self.pruner = pruner
-
-    def _warn_if_pruned_before(self) -> None:
-        if self.settings.keep_zeros:
-            return
-        zeros, sizes = self.pruner.zeros(), self.pruner.sizes
-        share = zeros[zeros < sizes].sum() / sizes.sum()
-        if share >= _PRUNED_BEFORE:
-            rank_zero_warn(
-                f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
-                "Pass keep_zeros=True to hold them at zero."
-            )
+        if self.dashboard:
+            self.dashboard.start()
 
     def _warn_cut_short(self, event: str, zeros: int) -> None:
         pruner, size = self.pruner, self.pruner.sizes.sum()
@@ -262,3 +283,15 @@ def _compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:
         f"The saved run had {saved.total} steps, and this one has {end}. Pruning keeps the saved "
         f"schedule, which reaches the target at step {plan.ramp_end}."
     )
+
+
+def _warn_if_pruned_before(pruner: Pruner) -> None:
+    if pruner.settings.keep_zeros:
+        return
+    zeros, sizes = pruner.zeros(), pruner.sizes
+    share = zeros[zeros < sizes].sum() / sizes.sum()
+    if share >= _PRUNED_BEFORE:
+        rank_zero_warn(
+            f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
+            "Pass keep_zeros=True to hold them at zero."
+        )

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import lightning.pytorch as pl
 
@@ -16,9 +16,6 @@ Duration = int | float | str
 
 Curve = Literal["cubic", "linear", "sigmoid"]
 
-DEFAULT_WARMUP = 0.15
-DEFAULT_RAMP = 0.45
-DEFAULT_ANNEAL = 0.2
 _SIGMOID_STEEPNESS = 12
 
 
@@ -120,6 +117,14 @@ class Plan:
         return Plan(position, end, min(end + anneal, position + left))
 
 
+class Shares(NamedTuple):
+    """A method's default phases, as fractions of the run."""
+
+    warmup: float = 0.15
+    ramp: float = 0.45
+    anneal: float = 0.0
+
+
 @dataclass(frozen=True)
 class Phases:
     """The durations as the user gave them. None is a default that scales with the run."""
@@ -127,32 +132,37 @@ class Phases:
     warmup: Duration | None = None
     ramp: Duration | None = None
     anneal: Duration | None = None
+    shares: Shares = field(default_factory=Shares)
 
     def __post_init__(self) -> None:
-        for name, value in vars(self).items():
+        for name, value in self.given().items():
             if value is not None:
                 parse_duration(name, value)
+
+    def given(self) -> dict[str, Duration | None]:
+        return {"warmup": self.warmup, "ramp": self.ramp, "anneal": self.anneal}
 
     def plan(self, clock: Clock, origin: int) -> Plan:
         """Lay the phases out over what is left of the run after `origin`."""
         length = None if clock.total is None else max(clock.total - origin, 1)
         warmup, ramp, anneal = (
             None if value is None else _steps(name, value, length, clock.per_epoch)
-            for name, value in vars(self).items()
+            for name, value in self.given().items()
         )
         if length is None:
             if warmup is None or ramp is None:
                 raise _unknown_length()
             anneal = ramp if anneal is None else anneal
         else:
+            usual = Shares(*(_steps("", share, length, None) for share in self.shares))
             if warmup is None:
                 room = length - (ramp or 0) - (anneal or 0)
-                warmup = max(0, min(int(DEFAULT_WARMUP * length), room))
+                warmup = max(0, min(int(usual.warmup), room))
             if ramp is None:
-                share = round((length - warmup) * DEFAULT_RAMP / (1 - DEFAULT_WARMUP))
+                share = round((length - warmup) * usual.ramp / (length - usual.warmup))
                 ramp = max(1, min(share, length - warmup - (anneal or 0)))
             if anneal is None:
-                share_of_rest = DEFAULT_ANNEAL / (1 - DEFAULT_WARMUP - DEFAULT_RAMP)
+                share_of_rest = usual.anneal / (length - usual.warmup - usual.ramp)
                 anneal = max(0, round((length - warmup - ramp) * share_of_rest))
             if warmup + ramp + anneal > length:
                 annealing = f", then {anneal} of annealing" if anneal else ""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from numbers import Real
+from pathlib import Path
 from typing import Any, get_args
 
 from torch import nn
@@ -29,6 +30,7 @@ class Settings:
     include: Patterns | None
     exclude: Patterns | None
     keep_zeros: bool
+    record: bool | str | Path
     targeted: bool = True
     """False for a method that decides the sparsity itself."""
 
@@ -43,6 +45,8 @@ class Settings:
                 check_ratio(f"allocation[{glob!r}]", ratio)
         else:
             _check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
+        if not isinstance(self.record, bool | str | Path) or self.record == "":
+            raise ValueError(f"record must be True, False or a folder, not {self.record!r}.")
         _check_choice("schedule", self.curve, CURVES)
         for name in ("include", "exclude"):
             for pattern in as_patterns(getattr(self, name)):
@@ -66,7 +70,15 @@ class Settings:
             "schedule": self.curve,
             "keep_zeros": self.keep_zeros,
         }
-        return _primitive(described | vars(self.phases) | scope | self.options)
+        return _primitive(described | self.phases.given() | scope | self.options)
+
+    def resolved(self) -> dict[str, Any]:
+        """The same with the default phases written out."""
+        given, shares = self.phases.given(), self.phases.shares._asdict()
+        defaults = {name: shares[name] for name, value in given.items() if value is None}
+        # Phases that are left out share the time that the given ones leave.
+        scaled = (given["warmup"], given["ramp"]) != (None, None) or given["anneal"]
+        return self.describe() | ({"shares": shares} if defaults and scaled else defaults)
 
 
 def as_patterns(patterns: Patterns | None) -> list[Pattern]:

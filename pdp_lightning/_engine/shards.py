@@ -86,6 +86,9 @@ class Shards:
         rows = self._rows(whole.shape)
         return whole[self.rank * rows : (self.rank + 1) * rows]
 
+    def first_row(self, shape: Sequence[int]) -> int:
+        return self.rank * self._rows(shape)
+
     def _rows(self, shape: Sequence[int]) -> int:
         return -(-shape[0] // self.size)
 

@@ -2,6 +2,8 @@
 
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -12,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pdp_lightning import PDPCallback
+from pdp_lightning._flips.record import Record
 from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on
 
 
@@ -58,7 +61,8 @@ CASES = {name: (method, {}, False) for name, method in METHODS.items()} | {
 
 def run(case, *callbacks, ranks=1, **options):
     method, arguments, ties = CASES[case]
-    log, callback, seen = Recorder(), method(0.8, **arguments), {}
+    folder = tempfile.mkdtemp(dir=".")
+    log, callback, seen = Recorder(), method(0.8, **arguments, record=folder), {}
 
     def look(trainer, model):
         seen["val_loss"] = trainer.callback_metrics["val_loss"].item()
@@ -80,6 +84,9 @@ def run(case, *callbacks, ranks=1, **options):
         gradient_clip_val=0.5,
         **options,
     )
+    for path in Path(folder).iterdir():
+        arrays = Record.load(path).arrays
+        seen["record"] = {k: torch.tensor(v) for k, v in arrays.items() if "specimen" not in k}
     return seen | {"rows": log.rows, "flips": callback.total_flips}
 
 
@@ -101,7 +108,7 @@ class Traffic(TorchDispatchMode):
 
 def footprint(options):
     """What one rank stores and sends when the thresholds of 120,000 weights are recomputed."""
-    traffic, callback = Traffic(), PDPCallback(0.8, warmup=0, ramp=1)
+    traffic, callback = Traffic(), PDPCallback(0.8, warmup=0, ramp=1, record=False)
     original = callback.on_train_batch_end
 
     def watched(*args):

@@ -1,28 +1,20 @@
 """Two real processes on loopback. One launch serves all methods, as starting it takes longest."""
 
+import multiprocessing
 import os
-import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+from pdp_lightning import PDPCallback
 from tests.contract import ranks
 from tests.support.training import METHODS, Net, assert_same, load, loader, make_trainer, zeros
 
-
-@pytest.fixture(autouse=True)
-def _two_devices_on_loopback(accelerator, monkeypatch):
-    if accelerator == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        monkeypatch.setenv("MASTER_PORT", str(free.getsockname()[1]))
-    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", socket.if_nameindex()[0][1])
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+pytestmark = pytest.mark.usefixtures("two_devices")
 
 
 def launch(kind, accelerator):
@@ -43,13 +35,18 @@ def assert_same_run(left, right, tolerance, first_step=0):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_two_ranks_equal_one_process(kind, accelerator):
+    if (kind, accelerator) == ("fsdp", "cpu") and not hasattr(torch.cpu.Stream, "record_event"):
+        pytest.skip("this torch cannot run FSDP2 on a CPU")
     first, second = launch(kind, accelerator)
     alone = {case: ranks.run(case, accelerator=accelerator) for case in ranks.CASES}
     for case in ranks.CASES:
         assert_same_run(first[case], second[case], 0)
         assert_same_run(first[case], alone[case], 1e-8)
+        assert_same(first[case]["record"], alone[case]["record"], 1e-6)
+        assert "record" not in second[case]
     for case in METHODS:
         assert_same_run(first[case, "resumed"], first[case], 0, first_step=8)
+        assert_same(first[case, "resumed"]["record"], first[case]["record"])
 
     saved = load("one file/step=8.ckpt")["state_dict"]
     assert 0 < zeros(saved) < 728
@@ -73,7 +70,10 @@ def test_ddp_spawn(method, accelerator):
         trainer.fit(model := Net().double(), torch.utils.data.DataLoader(data, 32 // ranks))
         return model, trainer.callback_metrics["pruning/flips"]
 
-    (spawned, flips), (alone, flips_alone) = run(2, strategy="ddp_spawn"), run(1)
+    # A fork server pickles the model and callbacks as spawning does, but imports torch only once.
+    multiprocessing.set_forkserver_preload([ranks.__name__])
+    strategy = "ddp_spawn" if method is PDPCallback else DDPStrategy(start_method="forkserver")
+    (spawned, flips), (alone, flips_alone) = run(2, strategy=strategy), run(1)
     assert zeros(spawned) == 720
     assert_same(spawned, alone, 1e-8)
     assert flips == flips_alone

@@ -276,8 +276,13 @@ def test_the_other_import_name_is_explained(method):
     import pytorch_lightning as old
     from pytorch_lightning.demos.boring_classes import BoringModel
 
-    with pytest.raises(TypeError, match=r"pytorch_lightning"):
-        old.Trainer(callbacks=[method(0.8)], fast_dev_run=True).fit(BoringModel())
+    advice = "import lightning.pytorch as pl"
+    if old.__version__.startswith("2.5."):  # Its Trainer fails before any hook runs.
+        with pytest.warns(UserWarning, match=advice):
+            method(0.8)
+    else:
+        with pytest.raises(TypeError, match=advice):
+            old.Trainer(callbacks=[method(0.8)], fast_dev_run=True).fit(BoringModel())
 
 
 class TwoPasses(torch.optim.SGD):

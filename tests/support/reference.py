@@ -82,6 +82,42 @@ class PublishedPDP(PDP):
                 )
 
 
+class Feather(Magnitude):
+    def __init__(self, sparsity, theta):
+        super().__init__(sparsity)
+        self.theta = theta
+
+    def shrunk(self, w, t):
+        return w.sign() * torch.relu(w.abs() ** 3 - t**3) ** (1 / 3)
+
+    def factor(self, w, t):
+        return torch.where(w.abs() > t, 1.0, self.theta)
+
+    def hard(self):
+        shown = []
+        for w, t in zip(self.weights, self.thresholds, strict=True):
+            fixed = w.detach()
+            shown.append(self.shrunk(fixed, t) + (w - fixed) * self.factor(fixed, t) if t else w)
+        return shown
+
+
+class Rectified(Feather):
+    def mask(self, w, t):
+        return torch.sigmoid((w**2 - t**2) / (self.theta * t**2))
+
+    def shrunk(self, w, t):
+        return torch.relu(2 * self.mask(w, t) - 1) * w
+
+    def factor(self, w, t):
+        return (1 + self.mask(w, t)) / 2
+
+
+class Garrote(Magnitude):
+    def hard(self):
+        pairs = zip(self.weights, self.thresholds, strict=True)
+        return [w * torch.relu(1 - t**2 / w**2) for w, t in pairs]
+
+
 class PublishedSTR(Magnitude):
     def __init__(self, s_init):
         super().__init__(0)

@@ -1,0 +1,3 @@
+task: fashion-mnist
+sparsity: [0.9, 0.95, 0.98]
+methods: [all]

@@ -1,0 +1,111 @@
+"""Fills the page with its data, its script and the charting library."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from dataclasses import is_dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from plotly.offline import get_plotlyjs
+
+from pdp_lightning._engine.files import write_atomically
+from pdp_lightning._flips import views
+from pdp_lightning._flips.advice import advise
+from pdp_lightning._flips.charts import colour_of
+from pdp_lightning._flips.grid import flip_grid
+from pdp_lightning._flips.record import Record
+from pdp_lightning.experiments.report.comparison import comparisons
+from pdp_lightning.experiments.report.runs import Findings, Run
+
+# With the library's 5 MB, the page stays under 15 MB.
+DATA_BYTES = 9_000_000
+_OVERLAID = ("progress", "flips", "settling")
+
+
+def write_report(findings: Findings, path: Path, split: str = "test") -> None:
+    data = {
+        "comparisons": comparisons(findings.results, split),
+        "unreadable": findings.unreadable,
+    }
+    room = DATA_BYTES - len(_encode(data))
+    # Curves for as many runs as fit into half the room, then details for as many as fit.
+    runs: list[dict[str, Any]] = []
+    for run in findings.runs:
+        size = len(_encode(overview := _overview(run)))
+        if runs and room - size < DATA_BYTES / 2:
+            break
+        room -= size
+        runs.append(overview)
+    for number in _by_interest(findings.runs[: len(runs)]):
+        details = _details(findings.runs[number].record)
+        if (room := room - len(_encode(details))) < 0:
+            break
+        runs[number]["details"] = details
+
+    here = Path(__file__).parent
+    parts = {
+        "style": (here / "page.css").read_text(encoding="utf-8"),
+        "library": get_plotlyjs(),
+        "data": _encode(data | {"runs": runs, "left_out": len(findings.runs) - len(runs)}),
+        "script": "".join(
+            (here / f"page.{name}.js").read_text(encoding="utf-8")
+            for name in ("draw", "lab", "main")
+        ),
+    }
+    template = (here / "page.html").read_text(encoding="utf-8")
+    page = re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], template)
+    write_atomically(path, page.encode())
+
+
+def _overview(run: Run) -> dict[str, Any]:
+    record = run.record
+    return {
+        "name": run.name,
+        "method": record.method,
+        "colour": colour_of(run.result.config["method"]["name"] if run.result else record.method),
+        "group": [run.result.config["seed"], run.result.target] if run.result else None,
+        "finished": record.finished,
+        "steps": record.steps[-1],
+        "sparsity": record.points("pruned")[-1].sum() / record.sizes.sum(),
+        "regrown": record.points("regrown").sum(),
+        "dropped": record.points("dropped").sum(),
+        "warnings": advise(record),
+    } | {name: views.VIEWS[name](record) for name in _OVERLAID}
+
+
+def _details(record: Record) -> dict[str, Any]:
+    kept = record.sizes - record.points("pruned")[-1]
+    lab = [
+        {"name": layer.name, "shape": layer.shape, "weights": own["crop"], "ratio": ratio}
+        for index, own in views.specimens(record).items()
+        for layer, ratio in [(record.layers[index], 1 - kept[index] / record.sizes[index])]
+    ]
+    own_views = {name: view(record) for name, view in views.VIEWS.items() if name not in _OVERLAID}
+    return own_views | {"grid": flip_grid(record), "lab": lab}
+
+
+def _by_interest(runs: list[Run]) -> list[int]:
+    """The first PDP and STR runs lead, as the page opens with those side by side."""
+    methods = [run.record.method for run in runs]
+    pair = [methods.index(method) for method in ("PDP", "STR") if method in methods]
+    return list(dict.fromkeys([*pair, *range(len(runs))]))
+
+
+def _encode(data: Any) -> str:
+    """JSON that cannot end its script element, whatever the names in it are."""
+    text = json.dumps(data, default=_plain, separators=(",", ":"), allow_nan=False)
+    return text.replace("<", "\\u003c")
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value):
+        return vars(value)
+    if value.dtype.kind != "f":
+        return value.tolist()
+    # Six digits, and null for what JSON cannot hold.
+    short = [float(f"{x:.6g}") if math.isfinite(x) else None for x in value.ravel().tolist()]
+    return np.array(short, object).reshape(value.shape).tolist()

@@ -1,0 +1,12 @@
+"""The bundled tasks. They are imported on demand, as each needs other libraries."""
+
+TASKS = {
+    "digits": "digits:digits",
+    "fashion-mnist": "fashion:fashion_mnist",
+    "shakespeare": "shakespeare:shakespeare",
+    "sst2": "sentences:sst2",
+    "mnli": "sentences:mnli",
+    "cifar10": "cifar:cifar10",
+    "imagenet": "imagenet:imagenet",
+    "openwebtext": "openwebtext:openwebtext",
+}

@@ -1,0 +1,73 @@
+"""A 70,000-weight CNN on Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research)."""
+
+from __future__ import annotations
+
+import gzip
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from pdp_lightning.experiments.task import Task
+from pdp_lightning.experiments.tasks.data import Rows, Source, Splits, require
+from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+
+SOURCE = Source(
+    "Fashion-MNIST",
+    "fashion-mnist",
+    [
+        f"{split}-{kind}-ubyte.gz"
+        for split in ("train", "t10k")
+        for kind in ("images-idx3", "labels-idx1")
+    ],
+    "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+    download=True,
+)
+_MEAN, _DEVIATION = 0.2860, 0.3530
+
+
+def fashion_mnist(
+    seed: int,
+    data_dir: Path | None = None,
+    epochs: int = 8,
+    batch_size: int = 128,
+    lr: float = 0.1,
+    weight_decay: float = 5e-4,
+) -> Task:
+    folder = SOURCE.locate(data_dir)
+    images, labels = _read_split(folder, "train")
+    cut = len(labels) * 5 // 6
+    train, val = Rows(images[:cut], labels[:cut]), Rows(images[cut:], labels[cut:])
+    return Task(
+        classifier(_cnn(), 10, Optimization("sgd", lr, weight_decay)),
+        Splits(train, val, Rows(*_read_split(folder, "t10k")), batch_size, seed),
+        metric="val/accuracy",
+        trainer={"max_epochs": epochs},
+    )
+
+
+def _cnn() -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs, stride in ((1, 16, 2), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)):
+        convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+
+def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+    with SOURCE.reading(path := folder / f"{split}-images-idx3-ubyte.gz"):
+        images = _read_idx(path, dimensions=3)
+    with SOURCE.reading(path := folder / f"{split}-labels-idx1-ubyte.gz"):
+        labels = _read_idx(path, dimensions=1)
+        require(len(labels) == len(images), f"{len(labels)} labels for {len(images)} images")
+        require(len(labels) and labels.max() < 10, "the labels are not 0 to 9")
+    return images[:, None].float().div_(255).sub_(_MEAN).div_(_DEVIATION), labels.long()
+
+
+def _read_idx(path: Path, dimensions: int) -> Tensor:
+    data = gzip.decompress(path.read_bytes())
+    require(data[:4] == bytes([0, 0, 8, dimensions]), "no IDX header")
+    shape = np.frombuffer(data, ">u4", dimensions, offset=4)
+    return torch.tensor(np.frombuffer(data, np.uint8, offset=4 + 4 * dimensions).reshape(shape))

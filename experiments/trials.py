@@ -1,0 +1,130 @@
+"""A recipe, spelled out as single runs. A run is identified by its whole config."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+
+from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning.experiments.factories import find_method, find_task
+from pdp_lightning.experiments.methods import DENSE
+from pdp_lightning.experiments.recipe import Recipe
+from pdp_lightning.experiments.results import run_name
+from pdp_lightning.experiments.task import SetupError, Task
+
+
+@dataclass(frozen=True)
+class Trial:
+    recipe: Recipe
+    label: str
+    target: float
+    seed: int
+
+    @property
+    def method(self) -> str:
+        return self.label.partition("@")[0]
+
+    @property
+    def name(self) -> str:
+        return run_name(self.label, self.target, self.seed)
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(json.dumps(self.config(), sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def result_path(self) -> Path:
+        return Path(self.recipe.out).expanduser() / "results" / f"{self.id}.json"
+
+    @property
+    def log_dir(self) -> Path:
+        return Path(self.recipe.out).expanduser() / "logs" / self.id
+
+    def build_task(self) -> Task:
+        factory = find_task(self.recipe.task)
+        task = factory.build(**self._task_arguments())
+        if not isinstance(task, Task):
+            raise SetupError(
+                f"{factory.name} returned a {type(task).__name__}. It has to return a "
+                'pdp_lightning.experiments.Task(model, data, metric="...").'
+            )
+        return task
+
+    def build_callback(self, task: Task | None = None) -> pl.Callback | None:
+        if self.method == DENSE:
+            return None
+        factory = find_method(self.method)
+        scope: dict[str, Any] = {"include": task.include, "exclude": task.exclude} if task else {}
+        arguments = {name: value for name, value in scope.items() if value is not None}
+        arguments |= {"seed": self.seed} if factory.takes("seed") else {}
+        arguments |= self.recipe.method_args.get(self.label, {})
+        factory.check(arguments, self.target)
+        try:
+            callback = factory.build(self.target, **arguments)
+        except ValueError as error:
+            raise SetupError(f"{self.label}: {error}") from error
+        if not isinstance(callback, pl.Callback):
+            raise SetupError(
+                f"{factory.name} returned a {type(callback).__name__}, not a Lightning Callback."
+            )
+        return callback
+
+    def config(self) -> dict[str, Any]:
+        """Defaults are written out, so that changing one makes a new run."""
+        recipe, task = self.recipe, find_task(self.recipe.task)
+        task_arguments = task.defaults() | self._task_arguments()
+        if task.bundled:  # It names its data set, wherever that lies.
+            task_arguments.pop("data_dir", None)
+        config = {
+            "task": {"name": task.name, "args": task_arguments, "source": task.source_digest()},
+            "method": self._method_config(),
+            "target": self.target,
+            "seed": self.seed,
+            "trainer": {k: v for k, v in asdict(recipe.trainer).items() if v is not None},
+        }
+        return json.loads(json.dumps(config, default=_describe))
+
+    def _task_arguments(self) -> dict[str, Any]:
+        factory, arguments = find_task(self.recipe.task), dict(self.recipe.task_args)
+        if factory.takes("seed"):
+            arguments["seed"] = self.seed
+        if self.recipe.data_dir is not None and (factory.takes("data_dir") or not factory.bundled):
+            arguments["data_dir"] = Path(self.recipe.data_dir).expanduser()
+        factory.check(arguments)
+        return arguments
+
+    def _method_config(self) -> dict[str, Any]:
+        if self.method == DENSE:
+            return {"name": DENSE, "args": {}, "source": None}
+        factory, callback = find_method(self.method), self.build_callback()
+        arguments = factory.defaults() | self.recipe.method_args.get(self.label, {})
+        if isinstance(callback, PruningCallback):
+            arguments |= callback._settings.resolved()
+            arguments.pop("record", None)  # It changes no result.
+        return {"name": self.method, "args": arguments, "source": factory.source_digest()}
+
+
+def expand(recipe: Recipe) -> list[Trial]:
+    """Seed by seed, so that a comparison cut short is complete for its first seeds."""
+    keys = dict.fromkeys(
+        (label, 0.0 if label.partition("@")[0] == DENSE else sparsity, seed)
+        for seed in recipe.seeds
+        for sparsity in recipe.sparsity
+        for label in recipe.methods
+    )
+    for label in recipe.method_args:  # A misspelled key would be ignored.
+        if (name := label.partition("@")[0]) != DENSE:
+            find_method(name)
+    return [Trial(recipe, *key) for key in keys]
+
+
+def _describe(value: Any) -> str:
+    """For what JSON cannot hold. Unlike most reprs, it is the same in every process."""
+    if isinstance(value, Path):
+        return str(value)
+    return getattr(value, "__qualname__", type(value).__qualname__)

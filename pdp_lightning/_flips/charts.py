@@ -1,0 +1,80 @@
+"""Charts as plain data. Matplotlib draws them for loggers, and the report's script for a page."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Literal
+from zlib import crc32
+
+from pdp_lightning._engine.blocks import Array
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+_COLOURS = {
+    "pdp": "#0072B2",
+    "rectified": "#56B4E9",
+    "magnitude": "#E69F00",
+    "str": "#D55E00",
+    "optg": "#009E73",
+    "feather": "#CC79A7",
+    "random": "#8C8C8C",
+    "dense": "#000000",
+}
+_SPARE_COLOURS = ["#332288", "#882255", "#999933", "#661100"]
+INK, FAINT = "#333333", "#BBBBBB"
+
+
+@dataclass
+class Series:
+    name: str
+    x: Array | list[str]
+    y: Array
+    colour: str
+    style: Literal["line", "dashed", "dotted", "marks", "bars", "area"] = "line"
+    error: Array | None = None
+    right: bool = False
+    """Whether it is read on a second axis, from 0 to 1."""
+
+
+@dataclass
+class Chart:
+    title: str
+    x_label: str
+    y_label: str
+    series: list[Series]
+    log_x: bool = False
+    log_y: bool = False
+    right_label: str = ""
+    phases: list[tuple[str, int, int]] = field(default_factory=list)
+    note: str = ""
+
+
+@dataclass
+class HeatMap:
+    """On a logarithmic colour scale. `x` holds the columns' edges."""
+
+    title: str
+    x_label: str
+    z_label: str
+    x: Array
+    rows: list[str]
+    z: Array
+    note: str = ""
+
+
+@dataclass
+class FlipGrid:
+    """`layout` is a picture of the layers that holds each cell's number, or -1 between them."""
+
+    layout: Array
+    labels: list[tuple[str, int, int]]
+    """A layer's name, and the column and row of its corner."""
+    frames: Array
+    captions: list[str]
+    steps: Array
+    note: str
+
+
+def colour_of(method: str) -> str:
+    """Takes "OptG" as well as "optg", and "Rectified PDP" as well as "rectified"."""
+    key = method.lower().removesuffix(" pdp")
+    return _COLOURS.get(key) or _SPARE_COLOURS[crc32(key.encode()) % len(_SPARE_COLOURS)]

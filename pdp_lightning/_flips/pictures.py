@@ -1,0 +1,181 @@
+"""Draws a record's views with Matplotlib, without pyplot and its global state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.figure import Figure
+from matplotlib.ticker import NullLocator
+
+from pdp_lightning._engine.blocks import Array
+from pdp_lightning._flips import views
+from pdp_lightning._flips.charts import Chart, FlipGrid, HeatMap, Series
+from pdp_lightning._flips.grid import flip_grid
+from pdp_lightning._flips.record import Record
+
+_STYLE: Any = {
+    "font.size": 9,
+    "axes.titlesize": 10,
+    "axes.titlelocation": "left",
+    "axes.titleweight": "bold",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "text.parse_math": True,
+    "text.usetex": False,
+}
+_DASHES = {"dashed": "--", "dotted": ":"}
+# Without its darkest part, so that a single flip is lit.
+_COLOURS = ListedColormap(mpl.colormaps["inferno"](np.linspace(0.35, 1, 128))).with_extremes(
+    under="#15151F", bad="white"
+)
+_GRID_FRAMES = 6
+
+
+def draw(record: Record) -> Iterator[tuple[str, Array]]:
+    """Each view's name and RGB picture."""
+    for name, view in views.VIEWS.items():
+        if charts := view(record):
+            with mpl.rc_context(_STYLE):
+                picture = _pixels(_panels(charts))
+            yield name, picture
+    with mpl.rc_context(_STYLE):
+        picture = _pixels(_grid(flip_grid(record)))
+    yield "flip_grid", picture
+
+
+def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
+    """With fixed margins, as a layout engine would take longer than the drawing."""
+    columns, rows = min(len(charts), 3), math.ceil(len(charts) / 3)
+    first = charts[0]
+    heat = isinstance(first, HeatMap)
+    slanted = isinstance(first, Chart) and len(charts) == 1 and _is_slanted(first.series[0].x)
+    width, height = 4.3 * columns if columns > 1 else 9, 3.3 * rows + 0.9 * slanted + heat
+    figure = Figure((width, height), dpi=110)
+    margins = {
+        "left": (2.3 if heat else 1.3 if slanted else 0.75) / width,
+        "right": 1 - (0.9 if heat else 0.6) / width,
+        "top": 1 - 0.5 / height,
+        "bottom": (0.7 + 0.9 * slanted) / height,
+    }
+    places = figure.add_gridspec(rows, columns, wspace=0.42, hspace=0.5, **margins)
+    for index, chart in enumerate(charts):
+        axes = figure.add_subplot(places[index])
+        axes.set_title(_text(chart.title), y=1, pad=16)
+        axes.set_xlabel(chart.x_label)
+        if isinstance(chart, HeatMap):
+            _heat_map(figure, axes, chart)
+        else:
+            _chart(axes, chart, legend=index == 0 or not chart.log_x)
+    _footnote(figure, first.note)
+    return figure
+
+
+def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
+    axes.set_ylabel(_text(chart.y_label))
+    right = axes.twinx() if chart.right_label else axes
+    if chart.right_label:
+        right.spines["right"].set_visible(True)
+        right.set(ylabel=chart.right_label, ylim=(0, 1.03))
+    if chart.log_x:
+        axes.set_xscale("log")
+        _plain_ticks(axes.xaxis)
+    if chart.log_y and any((series.y > 0).any() for series in chart.series):
+        axes.set_yscale("log")
+        _plain_ticks(axes.yaxis)
+    handles = [_series(right if own.right else axes, own) for own in chart.series]
+    for number, (name, start, end) in enumerate(chart.phases):
+        axes.axvspan(start, end, color="#F0F0F0" if number % 2 else "white", linewidth=0, zorder=0)
+        where = axes.get_xaxis_transform()
+        axes.text((start + end) / 2, 1.01, name, transform=where, ha="center", size=8, color="#555")
+    if legend and len(handles) > 1:
+        right.legend(handles, [own.name for own in chart.series], fontsize=8)
+
+
+def _series(axes: Axes, series: Series) -> Any:
+    x, y = series.x, series.y
+    if series.style == "area":
+        axes.set_ymargin(0)
+        return axes.fill_between(x, y, color=series.colour, alpha=0.8, linewidth=0)
+    if series.style == "bars":
+        if isinstance(x, list):
+            slant: Any = {"rotation": 35, "ha": "right"} if _is_slanted(x) else {}
+            axes.set_xticks(range(len(x)), map(_text, x), **slant)
+        return axes.bar(range(len(x)), y, color=series.colour)
+    style = _DASHES.get(series.style, "-o" if series.style == "marks" else "-")
+    return axes.plot(x, y, style, color=series.colour, markersize=3.5, linewidth=1.6)[0]
+
+
+def _is_slanted(labels: Array | list[str]) -> bool:
+    return isinstance(labels, list) and sum(map(len, labels)) > 30
+
+
+def _heat_map(figure: Figure, axes: Axes, chart: HeatMap) -> None:
+    norm, rows = _scale(chart.z), len(chart.rows)
+    z = np.where(chart.z > 0, chart.z, norm.vmin / 2)
+    mesh = axes.pcolormesh(chart.x, np.arange(rows + 1) - 0.5, z, cmap=_COLOURS, norm=norm)
+    every = math.ceil(rows / 20)
+    axes.set_yticks(range(0, rows, every), map(_text, chart.rows[::every]), size=8)
+    axes.invert_yaxis()
+    _plain_ticks(figure.colorbar(mesh, label=chart.z_label, fraction=0.04, pad=0.02).ax.yaxis)
+
+
+def _grid(grid: FlipGrid) -> Figure:
+    lit = np.flatnonzero(grid.frames.any(1))
+    picks = np.linspace(lit[0] if lit.size else 0, len(grid.frames) - 1, _GRID_FRAMES)
+    frames = np.unique(picks.round().astype(int))
+    columns, rows = min(len(frames), 3), math.ceil(len(frames) / 3)
+    figure = Figure((13, 3.4 * rows + 0.4), dpi=110)
+    places = figure.add_gridspec(
+        rows, columns, left=0.01, right=0.92, top=0.93, bottom=0.07, wspace=0.05
+    )
+    norm = _scale(grid.frames)
+    for index, frame in enumerate(frames):
+        counts = grid.frames[frame]
+        z = np.where(grid.layout < 0, np.nan, np.where(counts, counts, norm.vmin / 2)[grid.layout])
+        axes = figure.add_subplot(places[index])
+        image = axes.imshow(z, cmap=_COLOURS, norm=norm, interpolation="nearest")
+        axes.set_axis_off()
+        axes.set_title(f"{grid.captions[frame]}: {counts.sum():,} flips", y=1)
+        for name, left, top in grid.labels:
+            axes.text(left - 0.5, top - 1.5, _text(name), size=7, color="#555")
+    bar = figure.colorbar(
+        image, figure.add_axes((0.935, 0.2, 0.012, 0.6)), label="flips in the cell"
+    )
+    _plain_ticks(bar.ax.yaxis)
+    _footnote(figure, grid.note)
+    return figure
+
+
+def _scale(values: Array) -> Any:
+    positive = values[values > 0] if values.any() else np.ones(1)
+    return LogNorm(0.999 * positive.min(), max(positive.max(), 10 * positive.min()))
+
+
+def _plain_ticks(axis: Axis) -> None:
+    """Powers of ten as formulas would take a third of the drawing time."""
+    axis.set_major_formatter("{x:,g}")
+    axis.set_minor_locator(NullLocator())
+
+
+def _footnote(figure: Figure, note: str) -> None:
+    figure.text(0.006, 0.012, note, size=8, color="#555")
+
+
+def _text(name: str) -> str:
+    """Matplotlib would read what stands between two dollar signs as a formula."""
+    return name.replace("$", r"\$")
+
+
+def _pixels(figure: Figure) -> Array:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]

@@ -1,0 +1,118 @@
+"""A run's flip record, and its file. docs/dashboards.md describes the format."""
+
+from __future__ import annotations
+
+import io
+import json
+import math
+import zipfile
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pdp_lightning._engine.blocks import Array
+from pdp_lightning._engine.files import write_atomically
+
+FORMAT = "pdp-lightning flips"
+VERSION = 1
+FILES = "flips-*.npz"
+
+
+@dataclass(frozen=True)
+class LayerMap:
+    """A weight as a grid: output channels by input channels, with `tile`² kernels in a cell."""
+
+    name: str
+    shape: list[int]
+    tile: int
+
+    @classmethod
+    def fitted(cls, name: str, shape: list[int], cells: int) -> LayerMap:
+        tile = max(1, math.isqrt(shape[0] * shape[1] // cells))
+        while math.prod(cls(name, shape, tile).grid) > cells:
+            tile += 1
+        return cls(name, shape, tile)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return -(-self.shape[0] // self.tile), -(-self.shape[1] // self.tile)
+
+    def sampled(self, stride: int) -> int:
+        return -(-self.size // stride)
+
+
+@dataclass
+class Record:
+    id: str
+    name: str
+    method: str
+    settings: dict[str, Any]
+    plan: dict[str, int]
+    per_epoch: int | None
+    finished: bool
+    gap: float | None
+    """How far rounding the last mask moved the weights, relative to their norm."""
+    stride: int
+    """Every `stride`-th weight of each layer is followed singly."""
+    layers: list[LayerMap]
+    metrics: dict[str, list[list[float]]]
+    """The model's own, as pairs of a step and a value."""
+    arrays: dict[str, Array] = field(repr=False)
+
+    @property
+    def steps(self) -> Array:
+        return self.arrays["points/step"]
+
+    @property
+    def sizes(self) -> Array:
+        return np.array([layer.size for layer in self.layers])
+
+    @property
+    def spans(self) -> Array:
+        """How many steps each point sums over."""
+        return np.maximum(np.diff(self.steps, prepend=self.steps[0]), 1)
+
+    def points(self, name: str) -> Array:
+        return self.arrays[f"points/{name}"]
+
+    def flips(self) -> Array:
+        return self.points("regrown") + self.points("dropped")
+
+    def sampled_masks(self) -> Array:
+        """For each point, True where a followed weight is pruned."""
+        count = len(self.arrays["flip_counts"])
+        return np.unpackbits(self.points("pruned_bits"), axis=1, count=count).view(bool)
+
+    def save(self, path: Path) -> None:
+        header: dict[str, Any] = {"format": FORMAT, "version": VERSION} | vars(self)
+        header["layers"] = [asdict(layer) for layer in self.layers]
+        arrays = header.pop("arrays") | {"header": np.frombuffer(json.dumps(header).encode(), "u1")}
+        # A record in progress is rewritten often, so it is not worth compressing.
+        (np.savez_compressed if self.finished else np.savez)(content := io.BytesIO(), **arrays)
+        write_atomically(path, content.getvalue())
+
+    @classmethod
+    def load(cls, path: Path) -> Record:
+        try:
+            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
+                arrays = dict(content)
+            header = json.loads(arrays.pop("header").tobytes())
+            version = header.pop("version") if header.pop("format") == FORMAT else None
+            if version is not None and version <= VERSION:
+                layers = [LayerMap(**layer) for layer in header.pop("layers")]
+                return cls(**header, layers=layers, arrays=arrays)
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
+            version = None
+        if version is None:
+            raise ValueError(f"{path} is damaged, or is not a flip record. Restore or remove it.")
+        raise ValueError(
+            f"{path} has format version {version}, and this pdp-lightning reads version "
+            f"{VERSION}. Upgrade pdp-lightning."
+        )

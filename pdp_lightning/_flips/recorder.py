@@ -1,0 +1,177 @@
+"""Follows a pruner, and keeps its flip record within a fixed size."""
+
+from __future__ import annotations
+
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from pdp_lightning._engine.layers import Layer
+from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._engine.ranking import prime_from
+from pdp_lightning._engine.shards import Shards
+from pdp_lightning._flips.record import LayerMap, Record
+from pdp_lightning._flips.specimens import take_specimens
+from pdp_lightning._flips.tally import Tally
+from pdp_lightning._flips.timeline import Timeline, widened
+
+_POINTS = 128
+_FRAMES = 24
+_FEWEST_EPOCHS = 4
+_CELLS, _CELLS_PER_LAYER = 24_576, 4096
+_FOLLOWED = 1 << 17
+_METRICS, _METRIC_POINTS = 8, 256
+
+
+class Recorder:
+    """Call `attach` before a pruner chooses its first mask, and `start` after."""
+
+    def __init__(self, candidates: Sequence[Layer], saved: Mapping[str, Any] | None) -> None:
+        weights = sum(layer.size for layer in candidates)
+        self.id = secrets.token_hex(4)
+        self._stride = 1 if weights <= _FOLLOWED else prime_from(-(-weights // _FOLLOWED))
+        self._cells = max(1, min(_CELLS_PER_LAYER, _CELLS // max(len(candidates), 1)))
+        self._maps: list[LayerMap] = []
+        self._metrics: dict[str, list[list[float]]] = {}
+        self._counts = np.zeros(0, np.int32)
+        self._totals = np.zeros((2, 0), np.int64)
+        self._points = Timeline(_POINTS, ("regrown", "dropped"), period=0)
+        self._frames = Timeline(_FRAMES, ("cells",), period=0)
+        if saved:
+            self._restore(saved)
+
+    def attach(self, pruner: Pruner) -> None:
+        self._pruner = pruner
+        known = {own.name for own in self._maps}
+        self._maps += [
+            LayerMap.fitted(layer.name, list(layer.param.shape), self._cells)
+            for layer in pruner.layers
+            if layer.name not in known
+        ]
+        self._index = {own.name: number for number, own in enumerate(self._maps)}
+        self._order = np.argsort([self._index[layer.name] for layer in pruner.layers])
+        self._tally = Tally(pruner, self._maps, self._stride)
+        pruner.on_flips = self._tally.add
+        clock = pruner.clock
+        if not self._points.period:
+            self._points.period = math.ceil((clock.total or 1) / _POINTS)
+            self._frames.period = math.ceil((clock.total or 1) / _FRAMES)
+            if clock.per_epoch and (clock.total or math.inf) >= _FEWEST_EPOCHS * clock.per_epoch:
+                self._frames.period = (
+                    math.ceil(self._frames.period / clock.per_epoch) * clock.per_epoch
+                )
+
+    def start(self) -> None:
+        """Read which followed weights are pruned now. From here on, their flips tell."""
+        pruner = self._pruner
+        cells, flips = self._tally.take(pruner.shards)
+        self._counts = widened(self._counts, len(flips)) + flips
+        for block in pruner.blocks if pruner.pruned.any() else []:
+            self._tally.add(block, pruner.kernels.places(block.keep, block.keep.new_ones(1)))
+        self._pruned = self._tally.take(pruner.shards)[1].astype(bool)
+        self._add_rows(cells)
+
+    def is_due(self) -> bool:
+        position = self._pruner.position
+        return self._points.is_due(position) or self._frames.is_due(position)
+
+    def update(self, shards: Shards) -> None:
+        """Bring the record up to now. All ranks in `shards` have to call this together."""
+        cells, flips = self._tally.take(shards)
+        self._counts = self._counts + flips
+        self._pruned ^= (flips & 1).astype(bool)
+        self._add_rows(cells)
+
+    def note(self, metrics: Mapping[str, torch.Tensor], validated: bool) -> None:
+        """Keep the model's own scalars. A value that merely lingers is not kept again."""
+        step = self._pruner.position
+        for name, value in metrics.items():
+            if name.startswith("pruning/") or value.ndim:
+                continue
+            scored = validated and "val" in name
+            if name not in self._metrics and len(self._metrics) >= (1 + scored) * _METRICS:
+                continue
+            series = self._metrics.setdefault(name, [])
+            if series and series[-1][0] == step:
+                series.pop()
+            elif series and series[-1][1] == float(value) and not scored:
+                continue
+            series.append([step, float(value)])
+            if len(series) > _METRIC_POINTS:
+                # Thinning evenly by step keeps the start of a long run as dense as its end.
+                spacing = 2 * max(step, 1) / _METRIC_POINTS
+                series[1:] = {at // spacing: [at, seen] for at, seen in series[1:]}.values()
+
+    def record(self, name: str, gap: float | None) -> Record:
+        """As of the last `update`. A run is finished once its `gap` is known."""
+        pruner = self._pruner
+        return Record(
+            id=self.id,
+            name=name,
+            method=pruner.settings.method,
+            settings=pruner.settings.describe(),
+            plan=asdict(pruner.plan),
+            per_epoch=pruner.clock.per_epoch,
+            finished=gap is not None,
+            gap=gap,
+            stride=self._stride,
+            layers=list(self._maps),
+            metrics=self._metrics,
+            arrays=self._arrays() | take_specimens(pruner, self._index),
+        )
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "stride": self._stride,
+            "layers": [asdict(own) for own in self._maps],
+            "metrics": {name: list(series) for name, series in self._metrics.items()},
+            "periods": {"points": self._points.period, "frames": self._frames.period},
+            "arrays": {name: torch.tensor(values) for name, values in self._arrays().items()},
+        }
+
+    def _restore(self, saved: Mapping[str, Any]) -> None:
+        self.id, self._stride = saved["id"], saved["stride"]
+        self._maps = [LayerMap(**own) for own in saved["layers"]]
+        self._metrics = {name: list(series) for name, series in saved["metrics"].items()}
+        arrays = {name: tensor.cpu().numpy() for name, tensor in saved["arrays"].items()}
+        self._counts = arrays["flip_counts"]
+        self._totals = np.stack(
+            [arrays[f"points/{name}"].sum(0) for name in ("regrown", "dropped")]
+        )
+        for kind, timeline in (("points", self._points), ("frames", self._frames)):
+            own = {n.partition("/")[2]: v for n, v in arrays.items() if n.startswith(f"{kind}/")}
+            timeline.restore(saved["periods"][kind], own)
+
+    def _arrays(self) -> dict[str, Any]:
+        return (
+            {f"points/{name}": values for name, values in self._points.columns().items()}
+            | {f"frames/{name}": values for name, values in self._frames.columns().items()}
+            | {"flip_counts": self._counts}
+        )
+
+    def _add_rows(self, cells: Any) -> None:
+        pruner, order = self._pruner, self._order
+        totals = np.stack([pruner.regrown[order], pruner.dropped[order]])
+        regrown, dropped = totals - [widened(own, len(order)) for own in self._totals]
+        self._totals = totals
+        step = np.array(pruner.position)
+        target = pruner.allocation.count(pruner.fraction) if pruner.settings.targeted else np.nan
+        self._frames.add({"step": step, "cells": cells})
+        self._points.add(
+            {
+                "step": step,
+                "target": np.array(target / pruner.sizes.sum()),
+                "temperature": np.array(np.median(pruner.method.temperatures())),
+                "threshold": pruner.method.thresholds()[order].astype(np.float32),
+                "pruned": pruner.pruned[order],
+                "regrown": regrown,
+                "dropped": dropped,
+                "pruned_bits": np.packbits(self._pruned),
+            }
+        )

@@ -1,0 +1,1 @@
+"""The flip record, and what is drawn from it."""

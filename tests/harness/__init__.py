@@ -1,0 +1,1 @@
+"""`pdp compare`, its recipes and its tasks."""

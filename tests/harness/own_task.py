@@ -1,0 +1,58 @@
+"""A user's module, as the tests name it in --task and --methods."""
+
+import os
+import signal
+from pathlib import Path
+
+import lightning as L
+import torch
+from torch import nn
+from torch.utils.data import DataLoader
+
+from pdp_lightning import PDPCallback
+from pdp_lightning.experiments import Task
+from tests.support.training import Net, loader, mlp, on
+
+
+class Model(Net):
+    def __init__(self, dropout):
+        L.LightningModule.__init__(self)
+        self.net = nn.Sequential(nn.Dropout(dropout), mlp())
+        self.make_optimizer = lambda params: torch.optim.SGD(params, lr=0.05, momentum=0.9)
+
+
+def task(metric="val_loss", shuffle=True, test=True, dropout=0.1):
+    train = DataLoader(loader().dataset, 8, shuffle=shuffle)
+    loaders = (train, loader(2), loader(3))[: 2 + test]
+    trainer = {"max_epochs": 3, "accelerator": "cpu"}
+    return Task(Model(dropout), loaders, metric=metric, mode="min", trainer=trainer)
+
+
+def bare_model():
+    return Net()
+
+
+def uniform(sparsity, warmup=0.1):
+    return PDPCallback(sparsity, allocation="uniform", warmup=warmup)
+
+
+def at_the_end(sparsity):
+    """A callback that shares nothing with the engine."""
+
+    def prune(trainer, model):
+        for weight in (p for p in model.parameters() if p.ndim == 2):
+            weight.data.view(-1)[: round(sparsity * weight.numel())] = 0
+
+    return on(train_end=prune)
+
+
+def broken(sparsity):
+    def fail(trainer, model):
+        if not Path("mended").exists():
+            raise RuntimeError("out of [red]luck")
+
+    return on(train_batch_end=fail)
+
+
+def killed(sparsity):
+    return on(train_batch_end=lambda trainer, model: os.kill(os.getpid(), signal.SIGKILL))

@@ -1,0 +1,135 @@
+"""Flags and YAML, a run's identity, and the published tables."""
+
+import sys
+from pathlib import Path
+
+import pytest
+
+from pdp_lightning.experiments.factories import importing_from_here
+from pdp_lightning.experiments.parsing import parse_recipe
+from pdp_lightning.experiments.publish import regenerate
+from pdp_lightning.experiments.recipe import BUNDLED, Recipe, TrainerSettings
+from pdp_lightning.experiments.results import Result
+from pdp_lightning.experiments.trials import Trial, expand
+from tests.support.commands import OWN, refused, results
+
+ROOT = Path(__file__).parents[2]
+YAML = (
+    "sparsity: [0.5]\nseeds: [7]\nmethods: [PDP, OptG]\ntrainer:\n  devices: 2\n  max_epochs: 3\n"
+)
+
+
+@pytest.mark.parametrize(
+    "text", [YAML, "\ufeff" + YAML.replace("\n", "\r\n"), f"# é\n---\n{YAML}\n"]
+)
+def test_flags_win_over_the_file_wherever_they_stand(text):
+    Path("my recipe.yaml").write_bytes(text.encode())
+    flags = ["--seeds", "1", "2", "--recipe", "my recipe.yaml", "--trainer.max-epochs=9"]
+    assert parse_recipe([*flags, "--task-args.lr", "1e-2", "--data-dir", "my-data"]) == Recipe(
+        task_args={"lr": 0.01},
+        methods=["pdp", "optg"],
+        sparsity=[0.5],
+        seeds=[1, 2],
+        trainer=TrainerSettings(devices=2, max_epochs=9),
+        data_dir="my-data",
+    )
+
+
+def test_a_single_value_stands_for_a_list_of_one():
+    Path("one.yaml").write_text("sparsity: 0.5\nseeds: 7\nmethods: pdp\n")
+    assert parse_recipe(["--recipe", "one.yaml"]) == Recipe(
+        methods=["pdp"], sparsity=[0.5], seeds=[7]
+    )
+
+
+@pytest.mark.usefixtures("without_wandb")
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--sparsity 90", "write 0.9"),
+        ("--sparsity 90%", "write 0.9"),
+        ("--sparsity nan", "below 1"),
+        ("--seeds -1", "no seed"),
+        ("--jobs 0", "1 or more"),
+        ("--methods pdq", "Choose from dense, pdp"),
+        ("--methods pdp@hot", "no entry in method_args"),
+        ("--method-args '{pdq: {}}'", "Choose from"),
+        ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, allocation"),
+        ("--method-args '{pdp: {temperature: -1}}'", "pdp: temperature must be a positive"),
+        ("--task-args.epoch 1", "Its arguments: seed, epochs"),
+        ("--task mine.py", "my_file:build"),
+        ("--task mine:task", "there is no module mine"),
+        (f"--task {OWN}:tsak", "Correct the name"),
+        (f"--task {OWN}:bare_model", "has to return a"),
+        (f"--task {OWN}:task --task-args.metric acc", "does not log 'acc', but ['val_loss']"),
+        ("--trainer.precision 12", "Trainer refuses"),
+        ("--trainer.strategy ddp_spawn", "Use ddp"),
+        ("--recipe missing.yaml", "one of: "),
+        ("--recipe typo.yaml", "sparsty"),
+        ("--recipe broken.yaml", "broken.yaml"),
+        ("--out taken/results", "can be written to"),
+    ],
+)
+def test_bad_input(arguments, message, capsys):
+    Path("taken").touch()
+    Path("typo.yaml").write_text("sparsty: [0.5]")
+    Path("broken.yaml").write_text("seeds: [0\n\tjobs: 2")
+    assert message in refused(f"compare {arguments}", capsys)
+    assert not results()
+
+
+def identity(flags="", label="pdp", target=0.9, seed=0):
+    return Trial(parse_recipe(flags.split()), label, target, seed).id
+
+
+def test_a_run_is_named_by_what_decides_its_result():
+    same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 20"]
+    assert {identity(flags) for flags in same} == {identity()}
+    others = ["--task-args.epochs 21", "--trainer.precision 64"]
+    names = [
+        *map(identity, others),
+        identity(),
+        identity(seed=1),
+        identity(target=0.8),
+        identity(label="str"),
+    ]
+    assert len(set(names)) == 6
+
+
+def test_defaults_are_part_of_the_name():
+    def trial(**arguments):
+        return Trial(Recipe(method_args={"pdp@x": arguments}), "pdp@x", 0.9, 0)
+
+    defaults = trial().config()["method"]["args"]
+    phases = {name: defaults[name] for name in ("warmup", "ramp", "anneal", "temperature")}
+    assert all(type(value) is float for value in phases.values())
+    assert trial(**phases).id == trial().id != trial(**phases | {"ramp": 0.01}).id
+
+
+def test_editing_the_users_module_makes_a_new_run():
+    names = set()
+    with importing_from_here():
+        for edit in ("", "# A wider layer"):
+            Path("edited_task.py").write_text(f"from {OWN} import task\n{edit}")
+            names.add(identity("--task edited_task:task"))
+    del sys.modules["edited_task"]
+    assert len(names) == 2
+
+
+@pytest.mark.parametrize("name", [path.stem for path in sorted(BUNDLED.glob("*.yaml"))])
+def test_bundled_recipes_name_distinct_runs(name):
+    trials = expand(parse_recipe(["--recipe", name]))
+    assert len({trial.id for trial in trials}) == len(trials) > 1
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/results.md"])
+def test_tables_are_those_of_the_committed_results(page):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    assert "<!-- end -->" in text
+    assert regenerate(text, ROOT / "experiments/published") == text, "run make tables"
+
+
+def test_committed_results_load_and_end_on_their_target():
+    found = [Result.load(path) for path in ROOT.glob("experiments/published/results/*.json")]
+    assert found
+    assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in found)

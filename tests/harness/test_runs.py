@@ -1,0 +1,170 @@
+"""What a comparison measures, repeats and survives."""
+
+import json
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from filelock import FileLock
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.utils.flop_counter import FlopCounterMode
+
+from pdp_lightning import soft_mask
+from pdp_lightning.experiments import compare, probes
+from pdp_lightning.experiments.macs import MacCounter
+from pdp_lightning.experiments.methods import CALLBACKS, NAMES
+from pdp_lightning.experiments.recipe import Recipe
+from pdp_lightning.experiments.results import Result
+from pdp_lightning.experiments.training import run_trial
+from pdp_lightning.experiments.trials import Trial
+from tests.support.commands import OWN, pdp, refused, results, rows
+from tests.support.training import METHODS, Net, assert_same, loader, make_trainer, on, snapshot
+
+pytestmark = pytest.mark.usefixtures("without_wandb")
+COMPARE = f"compare --task {OWN}:task --sparsity 0.8 --seeds 0"
+
+
+def test_every_exported_method_takes_part():
+    assert set(CALLBACKS.values()) == set(METHODS.values())
+
+
+class Witness(L.Callback):
+    def on_fit_start(self, trainer, model):
+        self.initial, self.labels = snapshot(model), []
+
+    def on_train_batch_start(self, trainer, model, batch, batch_idx):
+        self.labels.append(batch[1])
+
+
+@pytest.mark.parametrize(("task", "arguments"), [("digits", {"epochs": 2}), (f"{OWN}:task", {})])
+def test_runs_of_a_seed_share_weights_data_order_and_steps(task, arguments):
+    recipe, state = Recipe(task, arguments), torch.get_rng_state()
+    *same, other = witnesses = [Witness() for _ in range(len(NAMES) + 1)]
+    trials = [*(Trial(recipe, name, 0.9, 0) for name in NAMES), Trial(recipe, "dense", 0, 1)]
+    for trial, witness in zip(trials, witnesses, strict=True):
+        run_trial(trial, None, witness)
+    for witness in same[1:]:
+        assert_same(witness.initial, same[0].initial)
+        assert_same(witness.labels, same[0].labels)
+    assert not torch.equal(other.labels[0], same[0].labels[0])
+    assert not torch.equal(other.labels[0], other.labels[len(other.labels) // 6 * 3])
+    assert not torch.equal(*(next(iter(own.initial.values())) for own in (other, same[0])))
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_scores_and_the_gap_against_an_outside_evaluation():
+    seen, tau = {}, 0.01
+
+    def look(trainer, model):
+        seen.update(model=model, stored=trainer.callbacks[0].stored_weights())
+        seen.update(threshold=trainer.callback_metrics["pruning/threshold"])
+
+    recipe = Recipe(f"{OWN}:task", method_args={"pdp": {"tau": tau}})
+    run_trial(trial := Trial(recipe, "pdp", 0.8, 0), None, on(fit_end=look))
+    result, model = Result.load(trial.result_path), seen["model"].eval()
+
+    def loss(batches):
+        inputs, labels = loader(batches).dataset.tensors
+        return pytest.approx(cross_entropy(model(inputs), labels).item(), rel=1e-5)
+
+    assert (result.metrics.validation, result.metrics.test) == (loss(2), loss(3))
+    soft = {k: w * soft_mask(w, seen["threshold"], tau) for k, w in seen["stored"].items()}
+    model.load_state_dict(soft, strict=False)
+    assert result.metrics.validation_soft == loss(2)
+    assert result.gap == result.metrics.validation - result.metrics.validation_soft != 0
+    assert 2 * sum(result.metrics.regrown_by_tenth) == result.metrics.flips - 720
+
+
+def test_own_methods_variants_and_a_task_without_a_test_split(capsys):
+    Path("mine.yaml").write_text("method_args:\n  pdp@hot: {temperature: 1.0}\n")
+    labels = ["pdp", "pdp@hot", f"{OWN}:uniform", f"{OWN}:at_the_end"]
+    pdp(f"{COMPARE} --recipe mine.yaml --task-args.test false --methods {' '.join(labels)}")
+    assert "validation split, lower is better" in " ".join(capsys.readouterr().out.split())
+    assert [row["method"] for row in rows()] == labels
+    assert {(row["sparsity"], row["split"]) for row in rows()} == {("0.8", "validation")}
+    assert len({row["score"] for row in rows()}) == 4
+    assert rows()[-1]["flips"] == ""
+
+
+def test_a_failed_run_is_reported_and_only_that_one_is_repeated(capsys):
+    command = f"{COMPARE} --methods dense {OWN}:broken pdp"
+    assert "broken-0.8-seed0 failed: RuntimeError: out of [red]luck" in refused(command, capsys)
+    assert [row["method"] for row in rows()] == ["dense", "pdp"]
+    [log] = Path("runs").glob("logs/*/output.txt")
+    assert "Traceback" in log.read_text()
+
+    before = results()
+    Path("mended").touch()
+    pdp(command)
+    assert "2 of 3 runs are in runs already" in capsys.readouterr().out
+    assert len(rows()) == 3
+    assert results() | before == results()
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+def test_a_long_run_goes_on_from_its_last_epoch(monkeypatch):
+    def stop(trainer, model):
+        if trainer.global_step == 20:
+            raise MemoryError
+
+    monkeypatch.setattr(probes, "CHECKPOINT_SECONDS", 0)
+    whole, broken = (
+        Trial(Recipe(f"{OWN}:task", {"shuffle": False}, out=out), "pdp", 0.8, 0) for out in "ab"
+    )
+    run_trial(whole, None)
+    with pytest.raises(MemoryError):
+        run_trial(broken, None, on(train_batch_end=stop))
+    run_trial(broken, None, witness := Witness())
+    assert len(witness.labels) == 8
+    expected, found = (vars(Result.load(own.result_path).metrics) for own in (whole, broken))
+    assert found == expected | {"seconds": found["seconds"]}
+    assert not list(Path("b").rglob("*.ckpt"))
+
+
+def test_a_run_that_another_command_is_at_comes_last():
+    first, second = trials = [Trial(Recipe(f"{OWN}:task"), "dense", 0, seed) for seed in (0, 1)]
+    first.log_dir.mkdir(parents=True)
+    outcomes = compare._outcomes(trials, None, jobs=1)
+    with FileLock(first.log_dir / "lock"):
+        assert next(outcomes) == (second, None)
+    assert list(outcomes) == [(first, None)]
+
+
+@pytest.mark.parametrize(("change", "message"), [(2, "Upgrade"), (None, "Remove it")])
+def test_a_result_that_cannot_be_read_is_not_overwritten(change, message, capsys):
+    pdp(command := f"{COMPARE} --methods dense")
+    [path] = Path("runs/results").iterdir()
+    text = json.dumps(json.loads(path.read_text()) | {"version": 2})[: None if change else 99]
+    path.write_text(text)
+    assert message in refused(command, capsys)
+    assert path.read_text() == text
+
+
+class Zoo(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv2d(2, 6, 2, padding=1, groups=2)
+        self.up = nn.ConvTranspose2d(6, 4, 2, stride=2)
+        self.cell = nn.GRUCell(192, 8)
+        self.attention = nn.MultiheadAttention(8, 2, batch_first=True)
+        self.head = nn.Linear(8, 5)
+
+    def forward(self, inputs):
+        state = self.cell(self.up(self.conv(inputs.view(-1, 2, 2, 3))).flatten(1))[:, None]
+        memory = state.repeat(1, 3, 1)
+        return self.head(self.attention(state, key=memory, value=memory)[0][:, 0])
+
+
+def test_macs_against_torchs_flop_counter():
+    model, counter = Net(Zoo), MacCounter()
+    with FlopCounterMode(display=False) as flops:
+        model(torch.ones(1, 12))
+    weightless = flops.get_flop_counts()["Global"][torch.ops.aten.bmm]
+    model.net.conv.weight.data[:3] = 0
+    counter.armed = True
+    make_trainer(counter).validate(model, loader(2), verbose=False)
+    assert counter.dense == (flops.get_total_flops() - weightless) / 2
+    assert counter.dense - counter.remaining == 3 * 4 * 12
+    assert not any(module._forward_hooks for module in model.modules())

@@ -1,0 +1,136 @@
+"""Every bundled recipe for a few steps, on generated files in the real formats."""
+
+import gzip
+import threading
+from dataclasses import replace
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from pdp_lightning.experiments.parsing import parse_recipe
+from pdp_lightning.experiments.results import Result
+from pdp_lightning.experiments.task import SetupError
+from pdp_lightning.experiments.tasks import cifar, fashion, sentences, shakespeare
+from pdp_lightning.experiments.tasks.windows import Windows
+from pdp_lightning.experiments.training import run_trial
+from pdp_lightning.experiments.trials import expand
+from tests.harness import files
+
+LOCAL_MODEL = "--task-args.model data/model"
+RECIPES = {
+    "fashion-mnist": "",
+    "shakespeare": "--task-args.context 16",
+    "sst2": LOCAL_MODEL,
+    "mnli-bert": LOCAL_MODEL,
+    "cifar10-resnet18": "",
+    "imagenet-resnet18": "--task-args.side 32 --task-args.workers 0",
+    "imagenet-mobilenet": "--task-args.side 64 --task-args.workers 0",
+    "openwebtext-gpt2": f"{LOCAL_MODEL} --task-args.context 4 --task-args.held-out 16",
+}
+
+
+def prepare(name):
+    small = "--trainer.accelerator cpu --trainer.devices 1 --trainer.strategy auto "
+    small += "--trainer.precision 32 --trainer.max-steps 2 --task-args.batch-size 4 --data-dir data"
+    recipe = parse_recipe(f"--recipe {name} --methods pdp {small} {RECIPES[name]}".split())
+    Path("data").mkdir()
+    getattr(files, recipe.task.replace("-", "_"))(Path("data"))
+    return expand(recipe)[0]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_a_few_steps(name):
+    run_trial(trial := prepare(name), None)
+    metrics = Result.load(trial.result_path).metrics
+    assert metrics.steps == 2
+    assert metrics.sparsity == pytest.approx(trial.target, abs=1e-3)
+    assert 0 < metrics.macs < metrics.dense_macs
+    assert np.isfinite(metrics.validation)
+    assert (metrics.test is None) == name.startswith(("imagenet", "mnli"))
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_missing_data_says_what_to_fetch(name):
+    recipe = parse_recipe(["--recipe", name, "--data-dir", "nowhere"])
+    with pytest.raises(SetupError, match=r"is not in nowhere.*Fetch .+ from https://.*--data-dir"):
+        expand(recipe)[0].build_task()
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "damage"),
+    [
+        ("fashion-mnist", "train-images*", lambda data: data[:-20]),
+        ("fashion-mnist", "t10k-images*", lambda data: gzip.compress(gzip.decompress(data)[:-1])),
+        ("fashion-mnist", "t10k-labels*", lambda data: b"<html>Not found</html>"),
+        ("shakespeare", "input.txt", lambda data: b"404: Not Found"),
+        ("sst2", "*.dev", lambda data: data + b"positive a film"),
+        ("mnli-bert", "*train.jsonl", lambda data: data[:-9]),
+        ("cifar10-resnet18", "test_batch.bin", lambda data: data[:-1]),
+        ("imagenet-resnet18", "val/*/*.JPEG", lambda data: data[:200]),
+        ("openwebtext-gpt2", "*-2_data.xz", lambda data: data[:-90]),
+    ],
+)
+def test_damaged_data_is_named(name, file, damage):
+    trial = prepare(name)
+    path = min(Path("data").glob(file))
+    path.write_bytes(damage(path.read_bytes()))
+    with pytest.raises(SetupError, match=rf"{path.name} is damaged.*Fetch"):
+        run_trial(trial, None)
+    assert not list(Path("cache").rglob("*.bin"))
+
+
+def test_small_data_is_downloaded_once(monkeypatch):
+    Path("served").mkdir()
+    files.fashion_mnist(Path("served"))
+    handler = partial(SimpleHTTPRequestHandler, directory="served")
+    with HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/"
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(fashion, "SOURCE", replace(fashion.SOURCE, url=url))
+        fashion.fashion_mnist(seed=0)
+        with pytest.raises(SetupError, match=r"could not be downloaded .*404.*Fetch input.txt"):
+            replace(shakespeare.SOURCE, url=url).locate(None)
+        server.shutdown()
+    data = fashion.fashion_mnist(seed=0).data
+    assert (len(data.train), len(data.val), len(data.test)) == (20, 4, 8)
+    pixels = data.test.tensors[0][:, 0] * 0.3530 + 0.2860
+    assert (255 * pixels).round().byte().equal(torch.tensor(files.noise(8, 28, 28)))
+
+
+def test_sentences_as_windows_saves_them():
+    Path("clean").write_bytes("1 naïve film\n0 bad\n".encode())
+    Path("saved").write_bytes("\ufeff1\tnaïve film \r\n\r\n0  bad".encode())
+    expected = [(("naïve film",), 1), (("bad",), 0)]
+    assert sentences._read_sst2(Path("saved")) == sentences._read_sst2(Path("clean")) == expected
+
+
+def test_sentences_of_similar_lengths_share_a_batch_and_none_is_lost():
+    data = [(("x" * (7 * number % 103),), 0) for number in range(103)]
+    sampler = sentences._SimilarLengths(data, data, None, 10, seed=0).sampler(data, 1, 0, True)
+    order = list(sampler)
+    assert sorted(order) == list(range(103))
+    assert np.ptp(sampler.lengths[order[:100]].reshape(10, 10), axis=1).max() <= 12
+    sampler.set_epoch(1)
+    assert list(sampler) != order
+
+
+def test_windows_predict_each_next_token_once():
+    windows = Windows(np.arange(11), context=3)
+    inputs, targets = windows.__getitems__(list(range(len(windows))))
+    assert inputs.flatten().tolist() == list(range(9))
+    assert targets.equal(inputs + 1)
+
+
+def test_cifar_augmentation_shifts_and_mirrors():
+    image = torch.zeros(1, 3, 32, 32)
+    image[0, :, 10, 8] = torch.tensor([1, 2, 3])
+    torch.manual_seed(0)
+    images, _ = cifar._Augmented(image, torch.zeros(1)).__getitems__([0] * 300)
+    _, rows, columns = (images[:, 2] == 3).nonzero().T
+    assert set(rows.tolist()) == set(range(6, 15))
+    assert set(columns.tolist()) == {*range(4, 13), *range(19, 28)}
