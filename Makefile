@@ -2,13 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench test test-oldest lint
+.PHONY: compare bench results tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
 
 bench: $(VENV)/installed
 	$(BIN)/pdp bench $(ARGS)
+
+# Goes on where it stopped. ARGS can name a data folder, or more jobs.
+RECIPES ?= fashion-mnist shakespeare sst2 tuning-fashion-mnist tuning-shakespeare ablation temperature
+results: $(VENV)/installed
+	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
+	$(MAKE) tables
+
+tables: $(VENV)/installed
+	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/results.md
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

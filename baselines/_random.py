@@ -75,7 +75,5 @@ class Random(Method):
         tensors["order"].copy_(self.pruner.shards.part(torch.from_numpy(order)))
 
     def score(self, block: Block, span: slice) -> Tensor:
-        return block.extra["order"][span]
-
-    def is_due(self, previous: int, position: int) -> bool:
-        return self.pruner.fraction < 1  # The order is fixed, so the final mask is too.
+        # Zero times the magnitude lets the selection notice weights that are not finite.
+        return super().score(block, span).mul_(0).add_(block.extra["order"][span])

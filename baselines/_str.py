@@ -17,7 +17,7 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings, check_positive
+from pdp_lightning._engine.settings import Patterns, Settings
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
 _STEERED_S_INIT = -5.0
@@ -28,11 +28,7 @@ class STRCallback(PruningCallback):
     """Shrinks each layer's weights by a learned threshold, and steers those to `sparsity`.
 
     A layer's threshold is sigmoid(s), times one factor for all layers that meets the target.
-
-    Args:
-        threshold_lr: The learning rate of s, relative to the weights'.
-
-    The other arguments are `PDPCallback`'s.
+    The arguments are `PDPCallback`'s.
     """
 
     def __init__(
@@ -43,18 +39,16 @@ class STRCallback(PruningCallback):
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
-        threshold_lr: float = 1.0,
         include: Patterns | None = None,
         exclude: Patterns | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
-        check_positive("threshold_lr", threshold_lr, 0.1)
         super().__init__(
             STR,
             Settings(
                 "STR",
-                {"s_init": _STEERED_S_INIT, "threshold_lr": threshold_lr},
+                {"s_init": _STEERED_S_INIT},
                 sparsity,
                 allocation,
                 Phases(warmup, ramp, anneal=0),
@@ -77,7 +71,7 @@ class STRCallback(PruningCallback):
                 "is sigmoid(s_init). For a target sparsity, use STRCallback(sparsity=...)."
             )
         callback = cls(0.0, include=include, exclude=exclude)
-        options = {"s_init": float(s_init), "threshold_lr": 1.0}
+        options = {"s_init": float(s_init)}
         callback._settings = replace(
             callback._settings, options=options, sparsity=None, targeted=False
         )
@@ -85,9 +79,8 @@ class STRCallback(PruningCallback):
 
 
 class STR(Method):
-    def __init__(self, pruner: Pruner, s_init: float, threshold_lr: float) -> None:
+    def __init__(self, pruner: Pruner, s_init: float) -> None:
         super().__init__(pruner)
-        self._relative_rate = threshold_lr
         self._steered = pruner.settings.targeted
         layers = len(pruner.layers)
         self.per_layer = {name: np.zeros(layers) for name in ("momentum", "variance", "updates")}
@@ -127,6 +120,11 @@ class STR(Method):
         pulls = self.kernels.by_layer(self._pulls, list(self._pulls.values()), len(s))
         pulls = self.pruner.shards.total(pulls.astype(float)) / step.grad_scale
         grads = -pulls * self.thresholds() * (1 - _sigmoid(s))
+        if self._steered:
+            # What one layer gives back, the factor takes from all, about in step with what they
+            # keep. Without this term every s sinks, and the smallest layers lose the race.
+            kept = (self.pruner.sizes - self.pruner.pruned) * [bool(own) for own in step.groups]
+            grads -= grads.sum() * kept / max(kept.sum(), 1)
         for group in {id(group): group for group in step.groups if group}.values():
             members = np.array([own is group for own in step.groups])
             self._update(members, grads[members], group)
@@ -140,7 +138,7 @@ class STR(Method):
     def _update(self, members: Array, grad: Array, group: dict) -> None:
         """Step s as its layer's optimizer would: by Adam's rule if that has betas, else SGD's."""
         own = {name: values[members] for name, values in self.per_layer.items()}
-        rate = self._relative_rate * float(group.get("lr") or 0)
+        rate = float(group.get("lr") or 0)
         decay = group.get("weight_decay") or 0
         own["updates"] += 1
         if self._decays_apart(group):

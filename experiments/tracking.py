@@ -33,7 +33,7 @@ class Tracker:
     def run(self, trial: Trial) -> Iterator[WandbLogger]:
         config = {"method": trial.label, "target": trial.target, "seed": trial.seed}
         with self._init(
-            trial.recipe, trial.name, trial.method, config | {"run": trial.config()}
+            trial.recipe, trial.name, trial.method, config | {"run": trial.config}
         ) as run:
             run.define_metric("*", step_metric="trainer/global_step")
             yield WandbLogger(experiment=run)
@@ -56,7 +56,7 @@ class Tracker:
         return wandb.init(
             mode="online" if self.online else "offline",
             project=recipe.wandb_project or "pdp-lightning",
-            dir=Path(recipe.out).expanduser(),
+            dir=Path(recipe.out).expanduser().absolute(),
             group=self.group,
             job_type=job_type[:64],
             name=name,

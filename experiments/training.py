@@ -61,7 +61,7 @@ def run_trial(
 
 class Training:
     def __init__(self, trial: Trial, callbacks: Sequence[pl.Callback]) -> None:
-        self.trial, self.config = trial, trial.config()
+        self.trial, self.config = trial, trial.config
         self.task = task = trial.build_task()
         self.pruning = trial.build_callback(task)
         self.checkpoint = trial.log_dir / "last.ckpt"

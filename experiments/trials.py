@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,10 @@ class Trial:
     def name(self) -> str:
         return run_name(self.label, self.target, self.seed)
 
-    @property
+    @cached_property
     def id(self) -> str:
-        return hashlib.sha256(json.dumps(self.config(), sort_keys=True).encode()).hexdigest()[:16]
+        """Fixed at first use, as the user may edit their module while the comparison runs."""
+        return hashlib.sha256(json.dumps(self.config, sort_keys=True).encode()).hexdigest()[:16]
 
     @property
     def result_path(self) -> Path:
@@ -74,6 +76,7 @@ class Trial:
             )
         return callback
 
+    @cached_property
     def config(self) -> dict[str, Any]:
         """Defaults are written out, so that changing one makes a new run."""
         recipe, task = self.recipe, find_task(self.recipe.task)

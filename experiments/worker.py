@@ -13,6 +13,7 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 import lightning.pytorch as pl
 import torch
@@ -49,7 +50,9 @@ def run_here(trial: Trial, tracker: Tracker) -> str | None:
 
 def run_apart(trial: Trial, tracker: Tracker, running: set[subprocess.Popen[bytes]]) -> str | None:
     """The same in a new process, which is in `running` while it lives."""
-    order = json.dumps({"trial": asdict(trial), "tracker": asdict(tracker)}, default=str)
+    order = json.dumps(
+        {"trial": asdict(trial), "id": trial.id, "tracker": asdict(tracker)}, default=str
+    )
     threads = max(1, torch.get_num_threads() // trial.recipe.jobs)
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONIOENCODING": "utf-8"}
     with log_path(trial).open("wb") as log:
@@ -71,13 +74,15 @@ def run_apart(trial: Trial, tracker: Tracker, running: set[subprocess.Popen[byte
     return f"killed by signal {-status}" if status < 0 else "".join(lines[-1:]) or "no result"
 
 
-def _main(order: dict[str, dict]) -> None:
+def _main(order: dict[str, Any]) -> None:
     recipe = order["trial"].pop("recipe")
     recipe = Recipe(**recipe | {"trainer": TrainerSettings(**recipe["trainer"])})
     trial = Trial(recipe, **order["trial"])
     # Lightning seeds other ranks and the samplers that it adds through the environment.
     pl.seed_everything(trial.seed, verbose=False)
     try:
+        if trial.id != order["id"]:
+            raise SetupError("Your task's or method's file has changed. Run the command again.")
         with quiet_lightning():
             run_trial(trial, Tracker(**order["tracker"]), may_launch=True)
     except SetupError as error:

@@ -1,3 +1,4 @@
+import gc
 import logging
 import socket
 from pathlib import Path
@@ -20,6 +21,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

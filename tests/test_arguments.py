@@ -46,7 +46,6 @@ def test_refused_at_once(method, arguments, message):
         (lambda: PDPCallback(0.5, tau=1e-4, temperature=0.1), "cannot be combined"),
         (lambda: MagnitudeCallback(0.5, update_every=0), "1 or more"),
         (lambda: OptGCallback(0.5, update_every=0.5), "1 or more"),
-        (lambda: STRCallback(0.5, threshold_lr=0), "threshold_lr must be a positive"),
         (lambda: FeatherCallback(0.5, pruned_gradient=-1), "pruned_gradient must be a positive"),
         (lambda: RandomCallback(0.5, seed=0.5), "seed must be a whole number"),
         (lambda: RectifiedPDPCallback(0.5, temperature=0), "temperature must be a positive"),

@@ -9,6 +9,9 @@ import torch
 from torch import nn
 
 from pdp_lightning import PDPCallback
+from pdp_lightning.experiments.parsing import parse_recipe
+from pdp_lightning.experiments.trials import expand
+from tests.support.commands import pdp, rows
 from tests.support.training import Net, loader, zeros
 
 ROOT = Path(__file__).parents[1]
@@ -21,7 +24,7 @@ def examples(page):
 
 class WithData(Net):
     def train_dataloader(self):
-        return loader(2)
+        return loader(1)
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
@@ -31,6 +34,23 @@ def test_examples(page):
         exec(example, names)
         if "trainer.fit(model)" in example:
             assert zeros(names["model"]) == 810
+
+
+def test_the_own_task_and_method_run_with_the_commands_shown(tmp_path):
+    page = ROOT / "docs/extending.md"
+    theirs = "from tests.support.training import Net as MyModule, loader\n"
+    theirs += "train_loader = val_loader = test_loader = loader()\n"
+    for example in examples(page):
+        (tmp_path / example.split()[1]).write_text(theirs + example)
+    pdp(re.findall(r"```sh\npdp (.*)", page.read_text(encoding="utf-8"))[-1])
+    found = [(row["method"], row["sparsity"], row["split"]) for row in rows()]
+    assert found == [("pdp", "0.8", "test"), ("garrote:Garrote", "0.8", "test")]
+
+
+def test_the_recipe_shown_is_valid(tmp_path):
+    [recipe] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/compare.md").read_text("utf-8"), re.S)
+    (tmp_path / "shown.yaml").write_text(recipe)
+    assert len({trial.id for trial in expand(parse_recipe(["--recipe", "shown.yaml"]))}) == 9
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

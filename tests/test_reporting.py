@@ -10,6 +10,7 @@ from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from torch import nn
 
 from pdp_lightning import PDPCallback
+from pdp_lightning.baselines import RandomCallback
 from tests.support import wandb_runs
 from tests.support.training import Net, Recorder, fit, matrices, mlp, on, zeros
 
@@ -28,8 +29,12 @@ class OutsideCount:
         self.pruned = pruned
 
 
+@pytest.mark.parametrize(
+    ("any_kernels", "accumulate"),
+    [("as chosen", 2), ("host, small blocks", 1), ("device, small blocks", 2)],
+    indirect=["any_kernels"],
+)
 @pytest.mark.usefixtures("any_kernels")
-@pytest.mark.parametrize("accumulate", [1, 2])
 def test_flips_match_an_outside_count(method, accumulate):
     outside, log, callback = OutsideCount(), Recorder(), method(0.8)
     options = {"logger": log, "log_every_n_steps": 7, "accumulate_grad_batches": accumulate}
@@ -39,7 +44,7 @@ def test_flips_match_an_outside_count(method, accumulate):
     assert [row["step"] for row in log.rows] == [*range(6, steps, 7), steps]
     for name, counts in (("regrown", outside.regrown), ("dropped", outside.dropped)):
         assert log.series(name) == [sum(counts[i : i + window]) for i in range(0, 40, window)]
-    assert sum(outside.regrown) > 0
+    assert (sum(outside.regrown) > 0) == (method is not RandomCallback)
     assert (
         sum(log.series("flips")) == callback.total_flips == sum(outside.regrown + outside.dropped)
     )

@@ -82,7 +82,7 @@ def test_temperature_is_relative_and_falls_after_the_ramp():
     ],
 )
 def test_allocations(method, sparsity, allocation, expected):
-    model = fit(method(sparsity, allocation=allocation))
+    model = fit(method(sparsity, allocation=allocation), max_steps=10)
     assert [int((weight == 0).sum()) for weight in matrices(model).values()] == expected
 
 

@@ -26,12 +26,12 @@ def shakespeare(
     seed: int,
     data_dir: Path | None = None,
     epochs: int = 1,
-    batch_size: int = 16,
+    batch_size: int = 32,
     lr: float = 1e-2,
     weight_decay: float = 0.1,
     layers: int = 2,
     width: int = 64,
-    context: int = 64,
+    context: int = 32,
     init: float = 0.1,
 ) -> Task:
     with SOURCE.reading(path := SOURCE.locate(data_dir) / "input.txt"):

@@ -103,8 +103,8 @@ class Recorder:
                 continue
             series.append([step, float(value)])
             if len(series) > _METRIC_POINTS:
-                # Thinning evenly by step keeps the start of a long run as dense as its end.
-                spacing = 2 * max(step, 1) / _METRIC_POINTS
+                # Powers of two nest, so that the start of a long run stays as dense as its end.
+                spacing = 1 << (3 * step // (2 * _METRIC_POINTS)).bit_length()
                 series[1:] = {at // spacing: [at, seen] for at, seen in series[1:]}.values()
 
     def record(self, name: str, gap: float | None) -> Record:

@@ -45,6 +45,13 @@ class Model(Net):
         self.log("val_loss", self.loss(batch), sync_dist=True)
 
 
+class Unshared(Net):
+    def setup(self, stage):
+        """Lightning gives ranks weights of their own after a spawn, but not from a fork server."""
+        for param in self.parameters():
+            param.data = param.data.clone()
+
+
 def whole(model):
     state = model.state_dict()
     return {

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pdp_lightning import PDPCallback
 from tests.contract import ranks
-from tests.support.training import METHODS, Net, assert_same, load, loader, make_trainer, zeros
+from tests.support.training import METHODS, assert_same, load, loader, make_trainer, zeros
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
@@ -61,13 +61,15 @@ def test_two_ranks_equal_one_process(kind, accelerator):
 
 
 def test_ddp_spawn(method, accelerator):
-    def run(ranks, **options):
+    def run(devices, **options):
         data = loader(4, 8, torch.float64).dataset
         trainer = make_trainer(
-            method(0.8), devices=ranks, accelerator=accelerator, precision="64-true", **options
+            method(0.8), devices=devices, accelerator=accelerator, precision="64-true", **options
         )
         # One batch an epoch, so that the sampler's shuffling does not matter.
-        trainer.fit(model := Net().double(), torch.utils.data.DataLoader(data, 32 // ranks))
+        trainer.fit(
+            model := ranks.Unshared().double(), torch.utils.data.DataLoader(data, 32 // devices)
+        )
         return model, trainer.callback_metrics["pruning/flips"]
 
     # A fork server pickles the model and callbacks as spawning does, but imports torch only once.

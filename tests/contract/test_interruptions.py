@@ -1,4 +1,5 @@
 import signal
+from functools import cache
 
 import pytest
 import torch
@@ -28,14 +29,16 @@ def _keep_ctrl_c():
     signal.signal(signal.SIGINT, handler)
 
 
-def state_after(method, steps):
+@cache
+def states(method, small_blocks=False):
+    """The weights and stored weights of an unbroken run, by step."""
     callback, seen = method(0.8), {}
 
     def look(trainer, model):
         seen[trainer.global_step] = snapshot(model), callback.stored_weights()
 
     fit(callback, on(train_batch_end=look))
-    return seen[steps]
+    return seen
 
 
 @pytest.mark.parametrize("error", [RuntimeError, KeyboardInterrupt])
@@ -48,7 +51,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
         if trainer.global_step == 16:
             raise error
 
-    weights, stored = state_after(method, 16)
+    weights, stored = states(method)[16]
     callback, model = method(0.8), Net()
     figure = f"at {zeros(weights) / 900:.2%} sparsity, short of the 80.00%"
     with pytest.warns(UserWarning, match=figure), pytest.raises((error, SystemExit)):
@@ -67,7 +70,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
 )
 def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_kernels):
     use_kernels(HostKernels, 200)
-    possible = [state_after(method, steps)[1] for steps in (15, 16)]
+    possible = [states(method, small_blocks=True)[step] for step in (15, 16)]
     original, calls = getattr(owner, name), []
 
     def failing(*args):
@@ -84,9 +87,9 @@ def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_ke
     with pytest.raises(RuntimeError, match="interrupted"):
         fit(callback, on(train_batch_start=arm), model=model)
     stored, masks = callback.stored_weights(), callback.masks()
-    assert any(all(torch.equal(stored[k], option[k]) for k in stored) for option in possible)
+    assert any(all(torch.equal(stored[k], option[k]) for k in stored) for _, option in possible)
     assert_same({name: weight != 0 for name, weight in matrices(model).items()}, masks)
-    assert zeros(model) in [zeros(state_after(method, steps)[0]) for steps in (15, 16)]
+    assert zeros(model) in [zeros(weights) for weights, _ in possible]
 
 
 @pytest.mark.filterwarnings("ignore:Training was interrupted", "ignore:.*without a model")

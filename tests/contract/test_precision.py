@@ -1,3 +1,5 @@
+from functools import cache
+
 import pytest
 import torch
 from lightning.pytorch.plugins import MixedPrecision
@@ -24,7 +26,7 @@ def test_precisions(method, precision, dtype, accelerator):
     assert zeros(model) == 720
     assert {p.dtype for p in model.parameters()} == {dtype}
     inputs, labels = loader().dataset.tensors
-    losses = [m.loss((inputs, labels)).item() for m in (model.float(), fit(method(0.8)))]
+    losses = [m.loss((inputs, labels)).item() for m in (model.float(), in_float32(method))]
     assert losses[0] == pytest.approx(losses[1], abs=0.05)
 
 
@@ -54,6 +56,11 @@ class Scaled(Net):
             self.optimizers().zero_grad()
             self.manual_backward(loss)
         self.optimizers().step()
+
+
+@cache
+def in_float32(method):
+    return fit(method(0.8))
 
 
 def with_scaler(accelerator):

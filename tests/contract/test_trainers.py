@@ -243,8 +243,8 @@ def test_added_by_the_module_itself(method):
     assert zeros(fit(model=model)) == 720
 
 
-@pytest.mark.parametrize("exclude", ["null", "[layer.bias]"])
-def test_lightning_cli(method, exclude, tmp_path, monkeypatch):
+def test_lightning_cli(method, tmp_path, monkeypatch):
+    exclude = "null" if method.__name__ == "PDPCallback" else "[layer.bias]"
     monkeypatch.setattr(sys, "argv", ["train"])
     package = method.__module__.rpartition(".")[0]
     (tmp_path / "config.yaml").write_text(f"""

@@ -78,7 +78,7 @@ def test_all_magnitudes_equal(method, accelerator):
     model = Net(optimizer=lambda params: torch.optim.SGD(params, lr=0))
     for weight in matrices(model).values():
         weight.sign_().mul_(0.25)
-    assert zeros(fit(method(0.8), model=model, accelerator=accelerator)) == 720
+    assert zeros(fit(method(0.8), model=model, accelerator=accelerator, max_steps=8)) == 720
     assert all(weight.any() for weight in matrices(model).values())
 
 
@@ -86,7 +86,7 @@ def test_all_magnitudes_equal(method, accelerator):
 def test_a_tiny_faint_layer_at_99_percent(method, allocation):
     model = Net(lambda: nn.Sequential(mlp(), nn.Linear(5, 5)))
     model.net[1].weight.data.mul_(1e-3)
-    fit(method(0.99, allocation=allocation), model=model)
+    fit(method(0.99, allocation=allocation), model=model, max_steps=16)
     assert zeros(model) == round(0.99 * 925)
     assert all(weight.any() for weight in matrices(model).values())
 

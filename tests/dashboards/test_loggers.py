@@ -149,7 +149,7 @@ def advice(callback, lr=0.05, decay=0.97):
         (lambda: PDPCallback(0.8), {}, None),
         (lambda: RandomCallback(0.8, warmup=0, ramp=5), {}, None),
         (lambda: MagnitudeCallback(0.8, warmup=0, ramp=0), {"lr": 0}, None),
-        (lambda: MagnitudeCallback(0.8, warmup=0, ramp=40), {"lr": 0}, "since step 36, 18% of"),
+        (lambda: MagnitudeCallback(0.8, warmup=0, ramp=40), {"lr": 0}, "since step 40, 20% of"),
         (lambda: FeatherCallback(0.8), {"lr": 0.3, "decay": 1}, "still churning at the end"),
         (
             lambda: PDPCallback(allocation={"net.0": 0.99, "*": 0.5}),

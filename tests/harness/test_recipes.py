@@ -100,7 +100,7 @@ def test_defaults_are_part_of_the_name():
     def trial(**arguments):
         return Trial(Recipe(method_args={"pdp@x": arguments}), "pdp@x", 0.9, 0)
 
-    defaults = trial().config()["method"]["args"]
+    defaults = trial().config["method"]["args"]
     phases = {name: defaults[name] for name in ("warmup", "ramp", "anneal", "temperature")}
     assert all(type(value) is float for value in phases.values())
     assert trial(**phases).id == trial().id != trial(**phases | {"ramp": 0.01}).id

@@ -143,7 +143,12 @@ class STR(PublishedSTR):
 
     def update(self):
         relative = [w.abs() / s.sigmoid() for w, s in zip(self.weights, self.s, strict=True)]
-        _, self.factor = lowest(relative, self.count())
+        self.keep, self.factor = lowest(relative, self.count())
+
+    def before_step(self):
+        total, kept = sum(s.grad for s in self.s), [int(keep.sum()) for keep in self.keep]
+        for s, own in zip(self.s, kept, strict=True):
+            s.grad -= total * own / sum(kept)
 
 
 class OptG(Magnitude):
