@@ -13,10 +13,9 @@ from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step, as_numbers, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
+from pdp_lightning._engine.schedule import Curve, Duration, Phases
 from pdp_lightning._engine.settings import Patterns, Settings, check_positive
 
-_SHARES = Shares(warmup=0.0, ramp=0.5)
 _HALVED_ABOVE = 0.95
 
 
@@ -47,7 +46,7 @@ class FeatherCallback(PruningCallback):
         if pruned_gradient is not None:
             check_positive("pruned_gradient", pruned_gradient, 0.5)
         options = {"pruned_gradient": pruned_gradient}
-        phases = Phases(warmup, ramp, 0, _SHARES)
+        phases = Phases(warmup, ramp, anneal=0)
         super().__init__(
             Feather,
             Settings(

@@ -16,7 +16,7 @@ from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Curve, Duration, Phases
+from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
 from pdp_lightning._engine.settings import Patterns, Settings
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
@@ -51,7 +51,7 @@ class STRCallback(PruningCallback):
                 {"s_init": _STEERED_S_INIT},
                 sparsity,
                 allocation,
-                Phases(warmup, ramp, anneal=0),
+                Phases(warmup, ramp, 0, Shares(ramp=0.6)),
                 schedule,
                 include,
                 exclude,

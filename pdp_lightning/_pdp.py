@@ -19,7 +19,7 @@ from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
 from pdp_lightning._engine.settings import Patterns, Settings, check_positive
 
-_SHARES = Shares(warmup=0.15, ramp=0.45, anneal=0.2)
+_SHARES = Shares(warmup=0.1, ramp=0.3, anneal=0.45)
 _TEMPERATURE = 0.3
 _FINAL_TEMPERATURE = 0.001
 # Below this, 1 / tau would overflow float32, and the mask hides nothing of consequence.
@@ -38,10 +38,10 @@ class PDPCallback(PruningCallback):
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
-        warmup: Dense training before the ramp. By default 15% of the run.
-        ramp: How long the sparsity takes to reach its target. By default 45% of the run.
+        warmup: Dense training before the ramp. By default 10% of the run.
+        ramp: How long the sparsity takes to reach its target. By default 30% of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
-        anneal: How long the temperature falls after the ramp. By default 20% of the run.
+        anneal: How long the temperature falls after the ramp. By default 45% of the run.
         temperature: tau / threshold², until the ramp ends. By default 0.3.
         final_temperature: tau / threshold², once annealed. By default 0.001.
         tau: A fixed, absolute temperature, in place of the three arguments above.

@@ -15,7 +15,7 @@ from pdp_lightning.baselines import (
 )
 from pdp_lightning.custom import CustomCallback
 from tests.support import reference
-from tests.support.training import Net, adamw, assert_same, fit, loader, sgd, zeros
+from tests.support.training import Net, adamw, assert_same, fit, loader, sgd, timed, zeros
 
 
 class Garrote(CustomCallback):
@@ -24,10 +24,13 @@ class Garrote(CustomCallback):
 
 
 PAIRS = {
-    "pdp": lambda: (PDPCallback(0.7), reference.PDP(0.7)),
-    "pdp published": lambda: (PDPCallback.published(0.7, tau=1e-3), reference.PublishedPDP(0.7)),
+    "pdp": lambda: (timed(PDPCallback, 0.7), reference.PDP(0.7)),
+    "pdp published": lambda: (
+        PDPCallback.published(0.7, tau=1e-3, warmup=6, ramp=18),
+        reference.PublishedPDP(0.7),
+    ),
     "magnitude": lambda: (MagnitudeCallback(0.7, update_every=5), reference.Magnitude(0.7, 5)),
-    "str": lambda: (STRCallback(0.7), reference.STR(0.7)),
+    "str": lambda: (timed(STRCallback, 0.7), reference.STR(0.7)),
     "str published": lambda: (STRCallback.published(-2.5), reference.PublishedSTR(-2.5)),
     "optg": lambda: (OptGCallback(0.7, update_every=5), reference.OptG(0.7, 5)),
     "feather": lambda: (FeatherCallback(0.7, pruned_gradient=0.4), reference.Feather(0.7, 0.4)),

@@ -98,7 +98,7 @@ def test_tables(capsys):
     assert "net.0.weight 300 pruned" in text
     assert "net.4.weight 100 skipped: frozen" in text
     assert "[red]table.weight 50 skipped: embedding" in text
-    assert "reaches it at step 24 of 40 (epoch 2)" in text
+    assert "reaches it at step 16 of 40 (epoch 1)" in text
     assert f"net.2.weight 500 {int((model.net[2].weight == 0).sum())}" in text
     assert "prunable weights 800 400 50.00%" in text
     assert "all weights 1,000 400 40.00%" in text

@@ -1,7 +1,7 @@
 import pytest
 
 from pdp_lightning import PDPCallback
-from tests.support.training import Recorder, fit, loader, matrices, on, zeros
+from tests.support.training import Recorder, fit, loader, matrices, on, timed, zeros
 
 
 def record(callback, **options):
@@ -40,8 +40,8 @@ def test_default_phases_scale_with_the_run(options, steps):
     _, log = record(PDPCallback(0.8, schedule="linear"), **options)
     targets = log.series("target")
     assert len(targets) == steps + 1
-    assert targets.count(0) == 0.15 * steps
-    assert targets.index(0.8) + 1 == 0.6 * steps
+    assert targets.count(0) == 0.1 * steps
+    assert targets.index(0.8) + 1 == 0.4 * steps
 
 
 @pytest.mark.parametrize("steps", [1, 2, 3, 7])
@@ -60,11 +60,11 @@ def test_a_run_that_ends_with_a_warm_mask_says_so():
         trainer.should_stop = trainer.global_step == 26
 
     with pytest.warns(UserWarning, match="before annealing ends at step 32"):
-        assert zeros(fit(PDPCallback(0.8), on(train_batch_end=stop))) == 720
+        assert zeros(fit(timed(PDPCallback, 0.8), on(train_batch_end=stop))) == 720
 
 
 def test_temperature_is_relative_and_falls_after_the_ramp():
-    _, log = record(PDPCallback(0.8, temperature=0.4, final_temperature=0.004, anneal=10))
+    _, log = record(timed(PDPCallback, 0.8, temperature=0.4, final_temperature=0.004, anneal=10))
     pairs = zip(log.series("temperature"), log.series("threshold"), strict=True)
     relative = [tau / t**2 for tau, t in pairs if t]
     falling = [0.4 / 100 ** (step / 10) for step in range(1, 11)]
@@ -87,6 +87,6 @@ def test_allocations(method, sparsity, allocation, expected):
 
 
 def test_global_once_freezes_the_ratios(method):
-    model, log = record(method(0.8, allocation="global_once"))
+    model, log = record(timed(method, 0.8, allocation="global_once"))
     assert zeros(model) == 720
     assert len(set(log.series("layer_sparsity/net.2.weight")[24:])) == 1

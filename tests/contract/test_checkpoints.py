@@ -18,6 +18,7 @@ from tests.support.training import (
     matrices,
     on,
     snapshot,
+    timed,
     zeros,
 )
 
@@ -37,7 +38,7 @@ def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, acce
         tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4, save_weights_only=weights_only
     )
     options = {"val_check_interval": 4, "accelerator": accelerator}
-    model = fit(saver, method(0.8), model=Watched(), validate=True, **options)
+    model = fit(saver, timed(method, 0.8), model=Watched(), validate=True, **options)
     counts = []
     for step in range(4, 41, 4):
         path = tmp_path / f"step={step}.ckpt"

@@ -18,6 +18,7 @@ from tests.support.training import (
     matrices,
     on,
     snapshot,
+    timed,
     zeros,
 )
 
@@ -32,7 +33,7 @@ def _keep_ctrl_c():
 @cache
 def states(method, small_blocks=False):
     """The weights and stored weights of an unbroken run, by step."""
-    callback, seen = method(0.8), {}
+    callback, seen = timed(method, 0.8), {}
 
     def look(trainer, model):
         seen[trainer.global_step] = snapshot(model), callback.stored_weights()
@@ -52,7 +53,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
             raise error
 
     weights, stored = states(method)[16]
-    callback, model = method(0.8), Net()
+    callback, model = timed(method, 0.8), Net()
     figure = f"at {zeros(weights) / 900:.2%} sparsity, short of the 80.00%"
     with pytest.warns(UserWarning, match=figure), pytest.raises((error, SystemExit)):
         fit(on(**{hook: fail}), callback, model=model, validate=True)
@@ -83,7 +84,7 @@ def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_ke
         if trainer.global_step == 15:
             monkeypatch.setattr(owner, name, failing)
 
-    callback, model = method(0.8), Net()
+    callback, model = timed(method, 0.8), Net()
     with pytest.raises(RuntimeError, match="interrupted"):
         fit(callback, on(train_batch_start=arm), model=model)
     stored, masks = callback.stored_weights(), callback.masks()
@@ -119,7 +120,7 @@ def test_a_run_cut_short_says_so(method):
         trainer.should_stop = trainer.global_step == 15
 
     with pytest.warns(UserWarning, match="short of the 80.00% due at step 24") as caught:
-        model = fit(method(0.8), on(train_batch_end=stop))
+        model = fit(timed(method, 0.8), on(train_batch_end=stop))
     assert 0 < zeros(model) < 720
     assert any(f"at {zeros(model) / 900:.2%}" in str(warning.message) for warning in caught)
 

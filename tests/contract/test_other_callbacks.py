@@ -15,6 +15,7 @@ from tests.support.training import (
     mlp,
     on,
     snapshot,
+    timed,
     zeros,
 )
 
@@ -34,7 +35,13 @@ class Worsening(Net):
 @pytest.mark.parametrize("top_k", [1, 2])
 def test_the_best_checkpoint_is_at_the_target(method, monitor, mode, top_k, tmp_path):
     saver = ModelCheckpoint(tmp_path, "{epoch}", monitor=monitor, mode=mode, save_top_k=top_k)
-    fit(saver, method(0.8, schedule="linear"), model=Worsening(), validate=True, max_epochs=10)
+    fit(
+        saver,
+        timed(method, 0.8, schedule="linear"),
+        model=Worsening(),
+        validate=True,
+        max_epochs=10,
+    )
     assert saver.best_model_path.endswith("epoch=5.ckpt")
     assert [zeros(load(path)["state_dict"]) for path in tmp_path.glob("*.ckpt")] == [720] * top_k
 
@@ -51,7 +58,7 @@ def test_the_last_checkpoint_keeps_up_during_the_ramp(method):
     saved = []
     look = on(train_epoch_start=lambda t, m: t.current_epoch and saved.append(load("last.ckpt")))
     saver = ModelCheckpoint(".", monitor="rising", save_last=True)
-    fit(saver, method(0.8), look, model=Worsening(), validate=True)
+    fit(saver, timed(method, 0.8), look, model=Worsening(), validate=True)
     assert [checkpoint["global_step"] for checkpoint in saved[:3]] == [8, 16, 24]
 
 
@@ -77,7 +84,7 @@ def test_no_best_checkpoint_rather_than_a_dense_one(method):
 def test_early_stopping_waits_for_the_target_and_then_works(method, rule):
     stopper = EarlyStopping("rising", **rule)
     model = fit(
-        stopper, method(0.8), model=Worsening(), data=loader(2), validate=True, max_epochs=30
+        stopper, timed(method, 0.8), model=Worsening(), data=loader(2), validate=True, max_epochs=30
     )
     assert zeros(model) == 720
     assert 18 <= model.trainer.current_epoch < 30
@@ -154,7 +161,7 @@ def test_restoring_an_earlier_epochs_weights_at_the_end(method):
     epochs = []
     remember = on(train_epoch_end=lambda trainer, model: epochs.append(snapshot(model)))
     restore = on(train_end=lambda trainer, model: model.load_state_dict(epochs[2]))
-    assert_same(fit(remember, restore, method(0.8)), epochs[2])
+    assert_same(fit(remember, restore, timed(method, 0.8)), epochs[2])
 
 
 def test_a_users_own_average_swapped_in_for_validation(method):

@@ -20,6 +20,7 @@ from tests.support.training import (
     fit,
     load,
     loader,
+    timed,
     zeros,
 )
 
@@ -106,15 +107,15 @@ for name, method in METHODS.items():
 
 
 def test_other_settings_are_named(method):
-    fit(method(0.8), every_epoch())
+    fit(timed(method, 0.8), every_epoch())
     differences = r"sparsity was 0.8, is now 0.9; .*exclude was \[\], is now \['net.0'\]"
     with pytest.raises(ValueError, match=differences):
-        fit(method(0.9, exclude="net.0"), ckpt_path="step=16.ckpt")
+        fit(timed(method, 0.9, exclude="net.0"), ckpt_path="step=16.ckpt")
     other = next(other for other in METHODS.values() if other is not method)
     with pytest.raises(ValueError, match="method was"):
         fit(other(0.8), ckpt_path="step=16.ckpt")
     with pytest.raises(ValueError, match="target at step 24, but this one ends at step 20"):
-        fit(method(0.8), ckpt_path="step=16.ckpt", max_steps=20)
+        fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)
 
 
 def test_another_model_is_named(method):
@@ -173,7 +174,7 @@ def test_pruning_can_start_from_a_checkpoint_of_dense_training(method):
     fit(every_epoch())
     log = Recorder()
     options = {"max_epochs": 10, "logger": log, "log_every_n_steps": 1}
-    model = fit(method(0.8), ckpt_path="step=40.ckpt", **options)
+    model = fit(timed(method, 0.8), ckpt_path="step=40.ckpt", **options)
     assert zeros(model) == 720
     assert log.rows[0]["step"] == 40
     assert log.series("target").count(0) == 6

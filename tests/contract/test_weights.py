@@ -17,6 +17,7 @@ from tests.support.training import (
     mlp,
     on,
     snapshot,
+    timed,
     zeros,
 )
 
@@ -102,7 +103,7 @@ def test_a_target_that_would_strip_a_layer(method):
 def test_zeros_are_held_while_fine_tuning_or_pruning_further(
     method, sparsity, allocation, accelerator
 ):
-    start = snapshot(fit(method(0.6)))
+    start = snapshot(fit(timed(method, 0.6)))
 
     class Holding(Net):
         def training_step(self, batch, batch_idx):
@@ -113,7 +114,7 @@ def test_zeros_are_held_while_fine_tuning_or_pruning_further(
     def run(*others, **options):
         model = Holding(optimizer=adamw)
         model.load_state_dict(start)
-        callback = method(sparsity, allocation=allocation, keep_zeros=True)
+        callback = timed(method, sparsity, allocation=allocation, keep_zeros=True)
         return fit(callback, *others, model=model, accelerator=accelerator, **options)
 
     log = Recorder()
@@ -169,7 +170,7 @@ def test_reordering_a_layer_is_noticed(method):
         if trainer.global_step == 2:
             model.net[0].weight.data.copy_(model.net[0].weight.data.flip(0))
 
-    callback = method(0.5)
+    callback = timed(method, 0.5)
     fit(
         callback,
         on(train_batch_end=swap_rows),

@@ -43,7 +43,9 @@ class Named(Net):
 @pytest.mark.filterwarnings("error:Could not")
 def test_wandb_and_tensorboard_get_every_picture_and_the_workspace_shows_them():
     style = dict(mpl.rcParams.copy().find_all("^(?!backend)"))
-    with wandb.init(mode="offline", name="mine", settings=wandb.Settings(silent=True)) as run:
+    with wandb.init(
+        mode="offline", dir=Path.cwd(), name="mine", settings=wandb.Settings(silent=True)
+    ) as run:
         loggers = [WandbLogger(experiment=run), TensorBoardLogger("board")]
         fit(callback := PDPCallback(0.8), model=Named(), logger=loggers, validate=True)
     assert dict(mpl.rcParams.find_all("^(?!backend)")) == style

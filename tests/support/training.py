@@ -17,6 +17,12 @@ METHODS = {
 }
 
 
+def timed(method, *args, **options):
+    """With the phases that tests count on: 6, 18 and (for PDP) 8 of 40 steps."""
+    anneal = {"anneal": 0.2} if method is pdp_lightning.PDPCallback and "tau" not in options else {}
+    return method(*args, **{"warmup": 0.15, "ramp": 0.45} | anneal | options)
+
+
 def mlp():
     return nn.Sequential(
         nn.Linear(12, 25), nn.Tanh(), nn.Linear(25, 20), nn.Tanh(), nn.Linear(20, 5)
