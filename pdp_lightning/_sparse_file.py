@@ -27,7 +27,8 @@ def save_sparse(model: nn.Module | Mapping[str, Tensor], path: str | PathLike[st
     """Save a model's state dict without its zeros. `load_sparse` returns it bit for bit."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
     entries: list[dict[str, Any]] = []
-    names, arrays = {}, {}
+    arrays: dict[str, Array] = {}
+    names: dict[str, int] = {}
     numbers: dict[object, int] = {}
     for name, tensor in state.items():
         _check_plain(name, tensor)

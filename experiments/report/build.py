@@ -65,6 +65,7 @@ def _overview(run: Run) -> dict[str, Any]:
     record = run.record
     return {
         "name": run.name,
+        "label": run.result.label if run.result else run.name,
         "method": record.method,
         "colour": colour_of(run.result.config["method"]["name"] if run.result else record.method),
         "group": [run.result.config["seed"], run.result.target] if run.result else None,

@@ -40,6 +40,10 @@ function showRuns() {
 // The same chart of several runs as one. The legend names the runs, and the caption the line styles.
 function overlay(charts) {
   if (charts.length === 1) return charts[0].chart;
+  // Runs of one seed and sparsity are told apart by their method alone.
+  const brief = new Set(charts.map(({ run }) => String(run.group))).size === 1
+    && new Set(charts.map(({ run }) => run.label)).size === charts.length;
+  const nameOf = (run) => (brief ? run.label : run.name);
   const repeats = new Map();
   const styles = new Set();
   const series = charts.flatMap(({ run, chart }) => {
@@ -47,7 +51,7 @@ function overlay(charts) {
     repeats.set(run.colour, repeat + 1);
     return chart.series.map((own, index) => {
       if (index) styles.add(`${own.style[0].toUpperCase()}${own.style.slice(1)}: ${own.name}.`);
-      const name = index ? `${run.name}: ${own.name}` : run.name;
+      const name = index ? `${nameOf(run)}: ${own.name}` : nameOf(run);
       const look = { colour: run.colour, dash: REPEAT_DASHES[repeat % 4], hatch: REPEAT_HATCHES[repeat % 4] };
       return { ...own, ...look, name, group: run.name, legend: !index };
     });
@@ -55,7 +59,7 @@ function overlay(charts) {
   const { run, chart } = charts[0];
   const sharedPhases = charts.every((other) => String(other.chart.phases) === String(chart.phases));
   const notes = [...new Set(charts.map((other) => other.chart.note)), ...styles];
-  if (!sharedPhases && chart.phases.length) notes.push(`The phases are those of ${run.name}.`);
+  if (!sharedPhases && chart.phases.length) notes.push(`The phases are those of ${nameOf(run)}.`);
   return { ...chart, series, log_y: charts.some((other) => other.chart.log_y), note: notes.join(" ").trim() };
 }
 

@@ -91,7 +91,7 @@ class Feather(Magnitude):
         return w.sign() * torch.relu(w.abs() ** 3 - t**3) ** (1 / 3)
 
     def factor(self, w, t):
-        return torch.where(w.abs() > t, 1.0, self.theta)
+        return torch.where(w.abs() > t, torch.ones_like(w), self.theta)
 
     def hard(self):
         shown = []
