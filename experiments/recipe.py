@@ -9,6 +9,7 @@ from typing import Any, Literal
 from pdp_lightning._engine.settings import check_ratio
 from pdp_lightning.experiments.methods import DENSE, NAMES
 from pdp_lightning.experiments.task import SetupError
+from pdp_lightning.experiments.tasks import TASKS
 
 BUNDLED = Path(__file__).parent / "recipes"
 
@@ -67,9 +68,10 @@ class Recipe:
     wandb_project: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("methods", "sparsity", "seeds"):
-            if not getattr(self, name):
-                raise SetupError(f"{name} is empty. Give at least one, or leave it out.")
+        for name, value in vars(self).items():
+            if value in (None, [], [None]) and name not in ("data_dir", "wandb_project"):
+                raise SetupError(f"{name} is empty. Give it a value, or leave it out.")
+        self.task = self.task.lower() if self.task.lower() in TASKS else self.task
         for ratio in self.sparsity:
             try:
                 check_ratio("sparsity", ratio)

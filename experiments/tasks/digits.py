@@ -18,7 +18,7 @@ _HELD_OUT = 360
 
 
 def digits(
-    seed: int, epochs: int = 20, batch_size: int = 64, lr: float = 0.1, weight_decay: float = 5e-4
+    seed: int, epochs: int = 12, batch_size: int = 64, lr: float = 0.1, weight_decay: float = 5e-4
 ) -> Task:
     images, labels = load_digits(return_X_y=True)
     rest, test = train_test_split(
@@ -38,5 +38,10 @@ def digits(
         Splits(train, val, test, batch_size, seed),
         metric="val/accuracy",
         # A model this small gains nothing from an accelerator.
-        trainer={"max_epochs": epochs, "accelerator": "cpu", "log_every_n_steps": 10},
+        trainer={
+            "max_epochs": epochs,
+            "accelerator": "cpu",
+            "log_every_n_steps": 10,
+            "check_val_every_n_epoch": 2,
+        },
     )

@@ -66,12 +66,14 @@ def test_a_single_value_stands_for_a_list_of_one():
         ("--trainer.strategy ddp_spawn", "Use ddp"),
         ("--recipe missing.yaml", "one of: "),
         ("--recipe typo.yaml", "sparsty"),
+        ("--recipe blank.yaml", "task is empty"),
         ("--recipe broken.yaml", "broken.yaml"),
         ("--out taken/results", "can be written to"),
     ],
 )
 def test_bad_input(arguments, message, capsys):
     Path("taken").touch()
+    Path("blank.yaml").write_text("task:")
     Path("typo.yaml").write_text("sparsty: [0.5]")
     Path("broken.yaml").write_text("seeds: [0\n\tjobs: 2")
     assert message in refused(f"compare {arguments}", capsys)
@@ -83,7 +85,7 @@ def identity(flags="", label="pdp", target=0.9, seed=0):
 
 
 def test_a_run_is_named_by_what_decides_its_result():
-    same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 20"]
+    same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 12"]
     assert {identity(flags) for flags in same} == {identity()}
     others = ["--task-args.epochs 21", "--trainer.precision 64"]
     names = [
