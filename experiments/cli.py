@@ -13,7 +13,6 @@ from pdp_lightning.experiments.quiet import quiet_lightning
 from pdp_lightning.experiments.task import SetupError
 
 _OPTIONAL = {
-    "cpuinfo",
     "jsonargparse",
     "platformdirs",
     "plotly",

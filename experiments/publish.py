@@ -61,7 +61,7 @@ def _scores(*studies: Study) -> str:
                 texts[best] = f"**{texts[best]}**"
                 headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
                 columns.append([texts.get(label, "") for label in labels])
-    return _markdown(headers, zip(*columns, strict=True))
+    return _markdown(headers, (row for row in zip(*columns, strict=True) if any(row[1:])))
 
 
 def _settings(*studies: Study) -> str:
@@ -76,7 +76,9 @@ def _settings(*studies: Study) -> str:
         row = [label, ", ".join(f"{k}={v}" for k, v in arguments.items()) or "the defaults"]
         for _, summary in studies:
             runs = [result for result in summary.results if result.label == label]
-            row += [summary.score(runs), summary.columns()["gap"](runs)] if runs else ["", ""]
+            row += (
+                [summary.score(runs), summary.columns()["gap"](runs)] if runs else ["not run", ""]
+            )
         rows.append(row)
     return _markdown(headers, rows)
 

@@ -7,9 +7,9 @@ import io
 import json
 import os
 import platform
+import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from functools import cache
 from importlib import metadata
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,6 @@ from typing import Any
 
 import lightning.pytorch as pl
 import torch
-from cpuinfo import get_cpu_info
 
 from pdp_lightning._engine.files import write_atomically
 from pdp_lightning.experiments.task import SetupError
@@ -151,6 +150,7 @@ def write_csv(path: Path, results: Sequence[Result], split: str) -> None:
     write_atomically(path, content)
 
 
-@cache
 def _cpu_name() -> str:
-    return get_cpu_info().get("brand_raw", platform.machine())
+    info = Path("/proc/cpuinfo")
+    named = info.exists() and re.search(r"model name\s*: (.*)", info.read_text())
+    return named[1] if named else platform.processor() or platform.machine()

@@ -56,7 +56,8 @@ class Summary:
         def mean(value: Callable[[Result], float | None], style: str) -> Callable[[Runs], str]:
             def cell(runs: Runs) -> str:
                 values = [known for run in runs if (known := value(run)) is not None]
-                return format(np.mean(values), style) if values else ""
+                text = format(np.mean(values), style) if values else ""
+                return text if text.strip("-0.") else text.lstrip("-")
 
             return cell
 

@@ -18,7 +18,7 @@ _HELD_OUT = 360
 
 
 def digits(
-    seed: int, epochs: int = 12, batch_size: int = 64, lr: float = 0.1, weight_decay: float = 5e-4
+    seed: int, epochs: int = 10, batch_size: int = 64, lr: float = 0.1, weight_decay: float = 5e-4
 ) -> Task:
     images, labels = load_digits(return_X_y=True)
     rest, test = train_test_split(

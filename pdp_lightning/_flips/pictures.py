@@ -82,6 +82,8 @@ def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
 def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
     axes.set_ylabel(_text(chart.y_label))
     right = axes.twinx() if chart.right_label else axes
+    for own in {axes, right}:
+        own.locator_params(nbins=4)  # Ticks take most of the drawing time.
     if chart.right_label:
         right.spines["right"].set_visible(True)
         right.set(ylabel=chart.right_label, ylim=(0, 1.03))

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from pdp_lightning import PDPCallback
 from pdp_lightning._flips.record import Record
-from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on
+from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on, timed
 
 
 def uneven():
@@ -69,7 +69,7 @@ CASES = {name: (method, {}, False) for name, method in METHODS.items()} | {
 def run(case, *callbacks, ranks=1, **options):
     method, arguments, ties = CASES[case]
     folder = tempfile.mkdtemp(dir=".")
-    log, callback, seen = Recorder(), method(0.8, **arguments, record=folder), {}
+    log, callback, seen = Recorder(), timed(method, 0.8, **arguments, record=folder), {}
 
     def look(trainer, model):
         seen["val_loss"] = trainer.callback_metrics["val_loss"].item()

@@ -85,7 +85,7 @@ def identity(flags="", label="pdp", target=0.9, seed=0):
 
 
 def test_a_run_is_named_by_what_decides_its_result():
-    same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 12"]
+    same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 10"]
     assert {identity(flags) for flags in same} == {identity()}
     others = ["--task-args.epochs 21", "--trainer.precision 64"]
     names = [
