@@ -47,11 +47,13 @@ def compare(recipe: Recipe) -> bool:
                 "W&B is not logged in, or is set to offline, so the runs are kept offline."
             )
         failures = _train(trials, tracker, console)
-        if (finished := len(collect(trials))) > done:
+        finished = [(trial, result) for trial in trials for result in collect([trial])]
+        summary = Summary([result for _, result in finished], recipe.split)
+        if len(finished) > done:
             with Failures().surviving("log the summary to W&B"):
-                tracker.log_summary(recipe, Summary(collect(trials), recipe.split))
+                tracker.log_summary(recipe, summary)
         if finished:
-            _present(trials, out, console)
+            _present(finished, summary, out, console)
     if finished and not tracker.online:
         console.print(f"Offline W&B runs, for `wandb sync`: {out / 'wandb'}")
     for failure in failures:
@@ -72,15 +74,16 @@ def collect(trials: Sequence[Trial]) -> list[Result]:
     ]
 
 
-def _present(trials: Sequence[Trial], out: Path, console: Console) -> None:
-    results, split = collect(trials), trials[0].recipe.split
+def _present(
+    finished: Sequence[tuple[Trial, Result]], summary: Summary, out: Path, console: Console
+) -> None:
+    results, split = summary.results, summary.split
     write_csv(out / "results.csv", results, split)
-    console.print(Summary(results, split).for_terminal(), soft_wrap=False)
+    console.print(summary.for_terminal(), soft_wrap=False)
     with Failures().surviving("write the report"):
         runs = [
             Run(result.name, Record.load(path), result)
-            for trial in trials
-            for result in collect([trial])
+            for trial, result in finished
             for path in trial.log_dir.glob(FILES)
         ]
         write_report(gather(runs, results, []), out / "report.html", split)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from pdp_lightning._flips.charts import method_key
 from pdp_lightning._flips.record import FILES, Record
 from pdp_lightning.experiments.methods import NAMES
 from pdp_lightning.experiments.results import Result
@@ -80,7 +81,7 @@ def _name(path: Path, record: Record, result: Result | None) -> str:
 def _run_order(run: Run) -> tuple[int, float, int, str]:
     seed = run.result.config["seed"] if run.result else 0
     sparsity = run.record.settings["sparsity"] or 0
-    return seed, -sparsity, _rank(run.record.method.lower().removesuffix(" pdp")), run.name
+    return seed, -sparsity, _rank(method_key(run.record.method)), run.name
 
 
 def _rank(method: str) -> int:

@@ -74,7 +74,11 @@ class FlipGrid:
     note: str
 
 
+def method_key(method: str) -> str:
+    """As `pdp compare` spells it: "optg" for OptG, "rectified" for Rectified PDP."""
+    return method.lower().removesuffix(" pdp")
+
+
 def colour_of(method: str) -> str:
-    """Takes "OptG" as well as "optg", and "Rectified PDP" as well as "rectified"."""
-    key = method.lower().removesuffix(" pdp")
+    key = method_key(method)
     return _COLOURS.get(key) or _SPARE_COLOURS[crc32(key.encode()) % len(_SPARE_COLOURS)]
