@@ -14,7 +14,8 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step, as_numbers, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings, check_positive
+from pdp_lightning._engine.settings import Selectors, Settings, check_positive, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
 
 _HALVED_ABOVE = 0.95
 
@@ -33,16 +34,18 @@ class FeatherCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
         pruned_gradient: float | None = None,
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         if pruned_gradient is not None:
             check_positive("pruned_gradient", pruned_gradient, 0.5)
         options = {"pruned_gradient": pruned_gradient}

@@ -13,7 +13,8 @@ from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings, check_interval
+from pdp_lightning._engine.settings import Selectors, Settings, check_interval, under_pattern
+from pdp_lightning._patterns.spec import PatternSpec, parse_pattern
 
 
 class MagnitudeCallback(PruningCallback):
@@ -29,17 +30,21 @@ class MagnitudeCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
-        allocation: AllocationSpec = "global",
+        pattern: PatternSpec = None,
+        round_to: int = 1,
+        allocation: AllocationSpec | None = None,
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
         update_every: int | None = None,
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
         check_interval("update_every", update_every)
+        unit = parse_pattern(pattern)
+        sparsity, allocation = under_pattern(unit, sparsity, allocation)
         super().__init__(
             Magnitude,
             Settings(
@@ -53,6 +58,8 @@ class MagnitudeCallback(PruningCallback):
                 exclude,
                 keep_zeros,
                 record,
+                pattern=unit,
+                round_to=round_to,
             ),
         )
 

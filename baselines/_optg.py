@@ -14,7 +14,8 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases, logistic
-from pdp_lightning._engine.settings import Patterns, Settings, check_interval
+from pdp_lightning._engine.settings import Selectors, Settings, check_interval, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
 
 _MOMENTUM = 0.9
 # Orders scores that are still zero by magnitude, and vanishes in any other score's rounding.
@@ -34,16 +35,18 @@ class OptGCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "sigmoid",
         update_every: int | None = None,
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         check_interval("update_every", update_every)
         super().__init__(
             OptG,

@@ -14,7 +14,8 @@ from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings
+from pdp_lightning._engine.settings import Selectors, Settings, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
 
 
 class RandomCallback(PruningCallback):
@@ -30,16 +31,18 @@ class RandomCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
         seed: int = 0,
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         if not (type(seed) is int and 0 <= seed < 2**63):
             raise ValueError(f"seed must be a whole number, 0 or more, not {seed!r}.")
         phases = Phases(warmup, ramp, anneal=0)

@@ -17,7 +17,8 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, Step, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
-from pdp_lightning._engine.settings import Patterns, Settings
+from pdp_lightning._engine.settings import Selectors, Settings, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
 _STEERED_S_INIT = -5.0
@@ -35,15 +36,17 @@ class STRCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         super().__init__(
             STR,
             Settings(
@@ -62,7 +65,7 @@ class STRCallback(PruningCallback):
 
     @classmethod
     def published(
-        cls, s_init: float, *, include: Patterns | None = None, exclude: Patterns | None = None
+        cls, s_init: float, *, include: Selectors | None = None, exclude: Selectors | None = None
     ) -> STRCallback:
         """STR with no target: `s_init` and the optimizer's weight decay decide the sparsity."""
         if not (isinstance(s_init, int | float) and -math.inf < s_init <= 0):

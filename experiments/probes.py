@@ -112,7 +112,8 @@ class EngineProbe(pl.Callback):
         pruner = self._pruning._run.pruner
         if pruner.method.soft:
             pruner.show_effective()
-            self._soft = {layer: local(layer.param).cpu().clone() for layer in pruner.layers}
+            masked = pruner.storage.layers
+            self._soft = {layer: local(layer.param).cpu().clone() for layer in masked}
             pruner.views.show(View.HARD, pruner.blocks)
 
     @contextmanager

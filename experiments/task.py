@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import lightning.pytorch as pl
 
-from pdp_lightning._engine.settings import Patterns
+from pdp_lightning._engine.settings import Selectors
 
 
 class SetupError(ValueError):
@@ -39,8 +39,8 @@ class Task:
     mode: Literal["max", "min"] = "max"
     test_metric: str | None = None
     trainer: dict[str, Any] = field(default_factory=dict)
-    include: Patterns | None = None
-    exclude: Patterns | None = None
+    include: Selectors | None = None
+    exclude: Selectors | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.model, pl.LightningModule):

@@ -16,7 +16,7 @@ from lightning.pytorch.utilities.seed import isolate_rng
 
 from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.layers import take_inventory
-from pdp_lightning._engine.settings import as_patterns
+from pdp_lightning._engine.settings import as_selectors
 from pdp_lightning._flips.record import FILES
 from pdp_lightning.experiments.macs import MacCounter
 from pdp_lightning.experiments.probes import EngineProbe, MetricCheck, Resumable, read_metric
@@ -157,9 +157,12 @@ class Training:
         scope: Any = (
             self.pruning._settings if isinstance(self.pruning, PruningCallback) else self.task
         )
-        include = None if scope.include is None else as_patterns(scope.include)
-        inventory = take_inventory(self.task.model, include, as_patterns(scope.exclude))
+        include = None if scope.include is None else as_selectors(scope.include)
+        inventory = take_inventory(self.task.model, include, as_selectors(scope.exclude))
         layers = [layer for layer in inventory.candidates if layer.param.requires_grad]
+        if isinstance(self.pruning, PruningCallback) and scope.pattern:
+            fitting = self.pruning.masks()
+            layers = [layer for layer in layers if layer.name in fitting]
         zeros = sum(int((layer.param == 0).sum()) for layer in layers)
         return zeros, max(1, sum(layer.size for layer in layers)), inventory.size
 

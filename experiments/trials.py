@@ -12,6 +12,7 @@ from typing import Any
 import lightning.pytorch as pl
 
 from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning._patterns.spec import NOfM, parse_pattern
 from pdp_lightning.experiments.factories import find_method, find_task
 from pdp_lightning.experiments.methods import DENSE
 from pdp_lightning.experiments.recipe import Recipe
@@ -107,6 +108,8 @@ class Trial:
         factory, callback = find_method(self.method), self.build_callback()
         arguments = factory.defaults() | self.recipe.method_args.get(self.label, {})
         if isinstance(callback, PruningCallback):
+            for name in ("pattern", "round_to"):  # They come back if there is a pattern.
+                arguments.pop(name, None)
             arguments |= callback._settings.resolved()
             arguments.pop("record", None)  # It changes no result.
         return {"name": self.method, "args": arguments, "source": factory.source_digest()}
@@ -115,7 +118,7 @@ class Trial:
 def expand(recipe: Recipe) -> list[Trial]:
     """Seed by seed, so that a comparison cut short is complete for its first seeds."""
     keys = dict.fromkeys(
-        (label, 0.0 if label.partition("@")[0] == DENSE else sparsity, seed)
+        (label, _target(recipe, label, sparsity), seed)
         for seed in recipe.seeds
         for sparsity in recipe.sparsity
         for label in recipe.methods
@@ -124,6 +127,17 @@ def expand(recipe: Recipe) -> list[Trial]:
         if (name := label.partition("@")[0]) != DENSE:
             find_method(name)
     return [Trial(recipe, *key) for key in keys]
+
+
+def _target(recipe: Recipe, label: str, sparsity: float) -> float:
+    """Dense training and N:M have a sparsity of their own."""
+    if label.partition("@")[0] == DENSE:
+        return 0.0
+    try:
+        pattern = parse_pattern(recipe.method_args.get(label, {}).get("pattern"))
+    except ValueError as error:
+        raise SetupError(f"{label}: {error}") from None
+    return pattern.sparsity if isinstance(pattern, NOfM) else sparsity
 
 
 def _describe(value: Any) -> str:

@@ -15,8 +15,9 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method, masked, off_zero
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings, check_positive
-from pdp_lightning._pdp import SMALLEST_THRESHOLD
+from pdp_lightning._engine.settings import Selectors, Settings, check_positive, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
+from pdp_lightning._soft_masks import SMALLEST_THRESHOLD
 
 
 class RectifiedPDPCallback(PruningCallback):
@@ -35,16 +36,18 @@ class RectifiedPDPCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
         temperature: float = 0.3,
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         check_positive("temperature", temperature, 0.3)
         options = {"temperature": temperature}
         phases = Phases(warmup, ramp, anneal=0)

@@ -14,7 +14,8 @@ from pdp_lightning._engine.kernels import PerLayer
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Patterns, Settings
+from pdp_lightning._engine.settings import Selectors, Settings, refuse_pattern
+from pdp_lightning._patterns.spec import PatternSpec
 
 __all__ = ["CustomCallback"]
 
@@ -30,15 +31,17 @@ class CustomCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        pattern: PatternSpec = None,
         allocation: AllocationSpec = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
-        include: Patterns | None = None,
-        exclude: Patterns | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        refuse_pattern(self, pattern)
         name, phases = type(self).__name__, Phases(warmup, ramp, anneal=0)
         super().__init__(
             self._formulas,

@@ -11,8 +11,9 @@ from pdp_lightning._engine.kernels import choose_kernels
 from pdp_lightning._engine.selection import Selection, select
 from pdp_lightning._engine.settings import check_positive, check_ratio
 from pdp_lightning._engine.shards import Shards
+from pdp_lightning._patterns.spec import Channel, NOfM, parse_pattern, shape_misfit
 
-__all__ = ["hard_mask", "soft_mask", "threshold"]
+__all__ = ["hard_mask", "has_pattern", "soft_mask", "threshold"]
 
 
 def threshold(weight: Tensor, sparsity: float) -> Tensor:
@@ -36,6 +37,33 @@ def soft_mask(weight: Tensor, threshold: Tensor | float, tau: float) -> Tensor:
     wide = weight.to(torch.promote_types(weight.dtype, torch.float32))
     constant = torch.as_tensor(threshold, dtype=wide.dtype, device=wide.device).detach()
     return torch.sigmoid((wide.square() - constant.square()) / tau).to(weight.dtype)
+
+
+def has_pattern(weight: Tensor, pattern: str, input_axis: int = 1) -> bool:
+    """Whether the zeros of a layer's weight form `pattern`, such as "2:4", "4x4" or "channel".
+
+    For N:M, no group has more than N nonzero weights. For blocks and channels, there are zeros,
+    and all of them lie in whole units. `input_axis` is 0 for transposed convolutions and Conv1D.
+    """
+    if weight.ndim < 2 or input_axis not in (0, 1):
+        raise ValueError(
+            f"A pattern needs a weight of two or more axes, not {weight.ndim}, and an input_axis "
+            f"of 0 or 1, not {input_axis!r}."
+        )
+    unit, nonzero = parse_pattern(pattern), (weight != 0).movedim(input_axis, 1)
+    if unit is None:
+        return not nonzero.all()
+    if isinstance(unit, Channel):
+        counts, size = nonzero.flatten(1).sum(1), nonzero[0].numel()
+    elif shape_misfit(unit, nonzero.shape, 1):
+        return False
+    else:
+        height, width = unit.extent(1)
+        counts = nonzero.unflatten(1, (-1, width)).unflatten(0, (-1, height)).sum((1, 3))
+        size = height * width
+    if isinstance(unit, NOfM):
+        return bool((counts <= unit.kept).all())
+    return bool((counts == 0).any() and ((counts == 0) | (counts == size)).all())
 
 
 class _Magnitudes:

@@ -16,6 +16,7 @@ from pdp_lightning._engine.layers import take_inventory
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Clock, Plan
 from pdp_lightning._flips.recorder import Recorder
+from pdp_lightning._patterns.scope import Scope
 from pdp_lightning.baselines import MagnitudeCallback
 from tests.support.reference import lowest
 from tests.support.training import Net, assert_same, fit, loader
@@ -30,8 +31,10 @@ def start(callback, shapes, device="cpu", dtype=torch.float32, anneal_end=100):
         param.grad = torch.ones_like(param)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     layers = take_inventory(model, None, []).candidates
+    pattern = callback._settings.pattern
+    scope = Scope.of_shapes(pattern, layers) if pattern else Scope(layers)
     clock, plan = Clock(None, None, 100), Plan(0, 0, anneal_end)
-    pruner = Pruner(callback._settings, callback._make_method, layers, [optimizer], clock, plan)
+    pruner = Pruner(callback._settings, callback._make_method, scope, [optimizer], clock, plan)
     pruner.begin(0)
     return pruner, list(model.parameters())
 

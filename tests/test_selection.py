@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from pdp_lightning._engine import ranking
-from pdp_lightning._engine.allocation import Allocation
+from pdp_lightning._engine.allocation import Allocation, Pool
 from pdp_lightning._engine.blocks import Block, pack
 from pdp_lightning._engine.kernels import HostKernels, Kernels
 from pdp_lightning._engine.layers import Layer
@@ -102,7 +102,9 @@ def test_on_cuda(fuse):
 
 def allocate(spec, sparsity, shapes):
     layers = [Layer(nn.Parameter(torch.empty(s)), [f"fc{i}.weight"]) for i, s in enumerate(shapes)]
-    return Allocation(spec, sparsity, layers, np.zeros(len(layers), int))
+    return Allocation(
+        spec, sparsity, [Pool(x.size, [x]) for x in layers], np.zeros(len(layers), int)
+    )
 
 
 @given(kind=KINDS, sizes=SIZES, sparsity=st.floats(0, 0.99), seed=st.integers(0, 999))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -21,30 +21,42 @@ SHARED = -1
 _MIN_RELATIVE_DENSITY = 0.1
 
 
+class Pool(NamedTuple):
+    """Units that share a quota: a layer's weights or tiles, or the channels of tied layers."""
+
+    size: int
+    layers: list[Layer]
+
+
 class Allocation:
-    """A layer has a quota of its own, or is `SHARED`: ranked with others for a common quota.
+    """A pool has a quota of its own, or is `SHARED`: ranked with others for a common quota.
 
     Counts include held zeros. The ramp runs from `start` to `final`.
     """
 
     def __init__(
-        self, spec: AllocationSpec, sparsity: float | None, layers: Sequence[Layer], held: Array
+        self,
+        spec: AllocationSpec,
+        sparsity: float | None,
+        pools: Sequence[Pool],
+        held: Array,
+        round_to: int = 1,
     ) -> None:
-        sizes = np.array([layer.size for layer in layers])
+        self.sizes = sizes = np.array([pool.size for pool in pools])
         self.held = held
         self.start = held.copy()
-        self.final = np.full(len(layers), SHARED)
+        self.final = np.full(len(pools), SHARED)
         floor = np.maximum(1, sizes * (1 - (sparsity or 0)) * _MIN_RELATIVE_DENSITY).astype(int)
         self.cap = np.maximum(sizes - floor, held)
-        self._pinned = np.zeros(len(layers), bool)
+        self._pinned = np.zeros(len(pools), bool)
 
         if isinstance(spec, Mapping):
-            self._assign_by_name(spec, layers)
+            self._assign_by_name(spec, pools)
         own = self.final != SHARED
         self.requested = int(self.final.sum()) if sparsity is None else round(sparsity * sum(sizes))
         self.total = min(self.requested, int(np.where(own, self.final, self.cap).sum()))
         lowest = int(np.where(own, self.final, held).sum())
-        if own.all() and abs(self.requested - lowest) <= len(layers):
+        if own.all() and abs(self.requested - lowest) <= len(pools):
             self.requested = self.total = lowest  # They agree, but for each layer's rounding.
         elif own.any() and not lowest <= self.requested <= self.total:
             highest = np.where(own, self.final, self.cap).sum()
@@ -55,20 +67,25 @@ class Allocation:
             )
         elif self.total < lowest:
             raise ValueError(
-                f"keep_zeros=True holds {lowest:,} zeros of {sum(sizes):,} weights, which is more "
+                f"keep_zeros=True holds {lowest:,} zeros of {sum(sizes):,}, which is more "
                 f"than sparsity={sparsity}. Ask for sparsity={lowest / sum(sizes)} or more."
             )
 
         if spec in ("uniform", "erk"):
-            erk = np.array([sum(layer.param.shape) for layer in layers])
+            erk = np.array([sum(pool.layers[0].param.shape) for pool in pools])
             shares = sizes if spec == "uniform" else erk
             kept = _apportion(sum(sizes) - self.total, shares, sizes - self.cap, sizes - held)
             self.final = sizes - kept
+        if round_to > 1:
+            self._round(round_to)
 
     def count(self, fraction: float) -> int:
         """How many weights are pruned at `fraction` of the way up the ramp."""
         own, shared = self._quotas(fraction)
         return int(own[self.final != SHARED].sum()) + shared
+
+    def share(self, fraction: float) -> float:
+        return self.count(fraction) / int(self.sizes.sum())
 
     def choose(self, fraction: float, select: Select) -> Selection:
         """Rank the shared layers together. One that would pass its cap is pinned to it instead."""
@@ -103,15 +120,31 @@ class Allocation:
         first, last = self.start[shared].sum(), self.total - self.final[~shared].sum()
         return own, round(first + fraction * (last - first))
 
-    def _assign_by_name(self, ratios: Mapping[str, float], layers: Sequence[Layer]) -> None:
-        for index, layer in enumerate(layers):
-            ratio = next((ratios[glob] for glob in ratios if layer.matches(glob)), None)
+    def _round(self, multiple: int) -> None:
+        """Each pool keeps the nearest multiple, or all that it has."""
+        if (self.final == SHARED).any():
+            raise ValueError(
+                'round_to needs a fixed ratio for every layer. Use allocation="uniform", or add '
+                '"*" with a ratio for the other layers at the end of the dict.'
+            )
+        kept = np.maximum(1, (self.sizes - self.final + multiple // 2) // multiple) * multiple
+        self.final = np.maximum(self.sizes - kept, self.held)
+        if self.total and not self.final.any():
+            raise ValueError(
+                f"round_to={multiple} leaves nothing to prune. Lower it, or raise the sparsity."
+            )
+        self.requested = self.total = int(self.final.sum())
+
+    def _assign_by_name(self, ratios: Mapping[str, float], pools: Sequence[Pool]) -> None:
+        for index, (size, layers) in enumerate(pools):
+            named = (glob for glob in ratios if any(layer.matches(glob) for layer in layers))
+            ratio = next(map(ratios.get, named), None)
             if ratio is None:
                 continue
-            self.final[index] = min(round(ratio * layer.size), layer.size - 1)
+            self.final[index] = min(round(ratio * size), size - 1)
             if self.final[index] < self.held[index]:
                 raise ValueError(
-                    f"keep_zeros=True holds {self.held[index] / layer.size:.2%} of {layer.name} "
+                    f"keep_zeros=True holds {self.held[index] / size:.2%} of {layers[0].name} "
                     f"at zero, but `allocation` asks for {ratio:.2%}. Raise that ratio."
                 )
 

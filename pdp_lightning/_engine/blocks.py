@@ -35,6 +35,10 @@ class Piece:
     def of(self, tensor: Tensor) -> Tensor:
         return tensor if self.rows is None else tensor[self.rows]
 
+    def shortened(self, factor: int) -> Piece:
+        """A flat piece of the same layer, with one entry for every `factor` weights."""
+        return Piece(self.layer, None, (self.size // factor,))
+
 
 @dataclass(eq=False)
 class Block:
@@ -76,15 +80,17 @@ class Block:
         return [part.view(piece.shape) for part, piece in zip(parts, self.pieces, strict=True)]
 
 
-def pack(shapes: Mapping[int, Sequence[int]], limit: int) -> Iterator[tuple[slice, list[Piece]]]:
+def pack(
+    shapes: Mapping[int, Sequence[int]], limit: int, row_multiples: Sequence[int] = ()
+) -> Iterator[tuple[slice, list[Piece]]]:
     """Lay layers end to end, and give each block's range and pieces.
 
-    A block holds at most `limit` weights, unless a single row is longer.
+    A block holds at most `limit` weights, unless the rows that must stay together have more.
     """
     start = stop = 0
     pieces: list[Piece] = []
     for layer, shape in shapes.items():
-        for piece in _cut(layer, tuple(shape), limit):
+        for piece in _cut(layer, tuple(shape), limit, row_multiples[layer] if row_multiples else 1):
             if pieces and stop - start + piece.size > limit:
                 yield slice(start, stop), pieces
                 start, pieces = stop, []
@@ -94,10 +100,10 @@ def pack(shapes: Mapping[int, Sequence[int]], limit: int) -> Iterator[tuple[slic
         yield slice(start, stop), pieces
 
 
-def _cut(layer: int, shape: tuple[int, ...], limit: int) -> Iterator[Piece]:
+def _cut(layer: int, shape: tuple[int, ...], limit: int, multiple: int) -> Iterator[Piece]:
     size = math.prod(shape)
     if size > limit:
-        step = max(1, limit // (size // shape[0]))
+        step = max(1, limit // (size // shape[0] * multiple)) * multiple
         for row in range(0, shape[0], step):
             stop = min(row + step, shape[0])
             yield Piece(layer, slice(row, stop), (stop - row, *shape[1:]))

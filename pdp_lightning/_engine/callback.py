@@ -9,8 +9,10 @@ import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
+from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._engine import averaging, checkpoints
 from pdp_lightning._engine.checkpoints import State
 from pdp_lightning._engine.compatibility import check_trainer, warn_of_other_lightning
@@ -19,6 +21,7 @@ from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.run import Run
 from pdp_lightning._engine.settings import Settings
 from pdp_lightning._engine.shards import Shards
+from pdp_lightning._patterns.spec import Channel
 
 
 class PruningCallback(pl.Callback):
@@ -47,7 +50,7 @@ class PruningCallback(pl.Callback):
     def total_flips(self) -> int:
         """How many keep/prune decisions have changed, over all steps so far."""
         layers = self._started_state()["layers"].values()
-        return sum(entry["numbers"]["regrown"] + entry["numbers"]["dropped"] for entry in layers)
+        return sum(own["numbers"].get(kind, 0) for own in layers for kind in ("regrown", "dropped"))
 
     @property
     def extra_parameters(self) -> int:
@@ -77,8 +80,8 @@ class PruningCallback(pl.Callback):
         trainer.callbacks = [self, *middle, _AfterOthers(self), *savers]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        self._run = Run(trainer, self._settings, self._make_method, self._saved)
-        self._saved, self._shards, self._trained = None, self._run.pruner.shards, True
+        if self._saved or not isinstance(self._settings.pattern, Channel):
+            self._start(trainer, None)
 
     def on_before_optimizer_step(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, optimizer: Optimizer
@@ -164,6 +167,22 @@ class PruningCallback(pl.Callback):
         saved = self._state() if self._shards.group is None else None
         return vars(self) | {"_run": None, "_saved": saved, "_shards": Shards()}
 
+    def _start(self, trainer: pl.Trainer, wiring: Wiring | None) -> None:
+        self._run = Run(trainer, self._settings, self._make_method, self._saved, wiring)
+        self._saved, self._shards, self._trained = None, self._run.pruner.shards, True
+
+    def _start_batch(self, trainer: pl.Trainer, batch: Any) -> None:
+        if self._run is None and isinstance(self._settings.pattern, Channel):
+            from pdp_lightning._channels.rehearsal import rehearse
+
+            # Lazy layers get their channels from the first batch, so the second is traced.
+            lazy = any(map(is_lazy, trainer.lightning_module.parameters()))
+            if batch is None or (lazy and not trainer.global_step):
+                return
+            self._start(trainer, rehearse(trainer, batch))
+        if self._run:
+            self._run.start_batch()
+
     def _make_method(self, pruner: Pruner) -> Method:
         return self._method(pruner, **self._settings.options)
 
@@ -210,9 +229,10 @@ class _AfterOthers(pl.Callback):
     def __init__(self, owner: PruningCallback) -> None:
         self._owner = owner
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self._owner._run:
-            self._owner._run.start_batch()
+    def on_train_batch_start(
+        self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        self._owner._start_batch(trainer, batch)
 
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]

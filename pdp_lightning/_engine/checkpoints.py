@@ -36,10 +36,14 @@ def check_settings(state: State, settings: Settings) -> None:
             f"pdp-lightning reads version {VERSION}. Upgrade pdp-lightning to resume from it."
         )
     saved, now = state["settings"], settings.describe()
-    names = list(now) if saved["method"] == now["method"] else ["method"]
+    names = list(now | saved) if saved["method"] == now["method"] else ["method"]
     _refuse(
         "settings",
-        [f"{n} was {saved.get(n)!r}, is now {now[n]!r}" for n in names if saved.get(n) != now[n]],
+        [
+            f"{n} was {saved.get(n)!r}, is now {now.get(n)!r}"
+            for n in names
+            if saved.get(n) != now.get(n)
+        ],
     )
 
 

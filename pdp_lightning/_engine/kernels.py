@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from importlib.util import find_spec
 from itertools import pairwise
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -15,9 +16,13 @@ from torch import Tensor
 from pdp_lightning._engine.blocks import Array, Block
 
 Formula = TypeVar("Formula", bound=Callable[..., object])
+OnFlips = Callable[[Block, Tensor], None]
+"""Is told where in a block decisions change."""
 
 # Below this many weights, compiling takes longer than it can save in a typical run.
 _FUSE_FROM = 1 << 22
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FINGERPRINT_STRIDE = 251
 
 
 class Kernels:
@@ -29,6 +34,7 @@ class Kernels:
         self.device = device
         self.dtype = dtype
         self.fuse = fuse
+        self._result: Tensor | None = None
 
     def fused(self, formula: Formula) -> Formula:
         """An elementwise formula as one kernel, where that pays."""
@@ -37,6 +43,31 @@ class Kernels:
     def scratch(self, size: int, slot: int = 0) -> Tensor | None:
         """An `out=` for a result in `dtype` that is used up before the slot is asked for again."""
         return None
+
+    def empty(self, size: int, slot: int) -> Tensor:
+        """The same, for work that needs a tensor to fill."""
+        scratch = self.scratch(size, slot)
+        return (
+            torch.empty(size, dtype=self.dtype, device=self.device) if scratch is None else scratch
+        )
+
+    @contextmanager
+    def results_in(self, target: Tensor) -> Iterator[None]:
+        """Let `target` be scratch slot 0 if it can, which saves a formula's result a copy."""
+        self._result = target if target.dtype == self.dtype else None
+        try:
+            yield
+        finally:
+            self._result = None
+
+    def fingerprint(self, values: Tensor) -> Any:
+        """A wrapping sum of all the bits, and a strided one that also notices reordering."""
+        bits = values.view(_INTEGERS[values.element_size()])
+        return _wrapping_sum(bits) + bits[::_FINGERPRINT_STRIDE].sum()
+
+    def equal(self, left: list[Any], right: list[Any]) -> list[bool]:
+        """Compare fingerprints, waiting for the device once."""
+        return (torch.stack(left) == torch.stack(right)).tolist() if left else []
 
     def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
         """Which blocks go through one stage together before the next stage starts."""
@@ -65,13 +96,13 @@ class Kernels:
     def zeros(self, block: Block, values: Tensor) -> Tensor:
         return self.count(block, values == 0)
 
-    def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
-        """At how many places two masks differ in each piece."""
-        return self.count(block, left ^ right)
-
-    def places(self, left: Tensor, right: Tensor) -> Tensor:
-        """Where two masks differ. This alone waits for the device."""
-        return (left ^ right).nonzero().view(-1)
+    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        """Make `keep` the block's mask, and count each piece's flips. Only `on_flips` waits."""
+        flipped = keep ^ block.keep
+        if on_flips:
+            on_flips(block, flipped.nonzero().view(-1))
+        block.keep.copy_(keep)
+        return self.count(block, flipped)
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
@@ -84,6 +115,14 @@ class Kernels:
         counts = self.count(block, tied)
         last = counts.cumsum(0) - counts + self.upload(ties, torch.int64)
         return ~((score < cut) | (tied & (tied.cumsum(0) <= self.spread(block, last))))
+
+    def at_least(self, values: Tensor, bounds: Tensor) -> Tensor:
+        """True for NaN too."""
+        return ~(values < bounds)
+
+    def may_exceed(self, flags: Tensor, count: int) -> bool:
+        """False only if at most `count` are set. Finding out is not worth a wait for the device."""
+        return True
 
     def upload(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
         return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=True)
@@ -101,17 +140,26 @@ class Kernels:
 class HostKernels(Kernels):
     """NumPy compares and counts several times as fast as torch does on a CPU."""
 
-    block_size = 1 << 19
+    block_size = 1 << 20
 
     def __init__(self, device: torch.device, dtype: torch.dtype, fuse: bool = False) -> None:
         super().__init__(device, dtype, fuse)
         self._slots: dict[int, Tensor] = {}
 
     def scratch(self, size: int, slot: int = 0) -> Tensor | None:
+        if slot == 0 and self._result is not None:
+            return self._result
         # malloc hands a freed block back to the system, and then pays a fault for every page.
-        if slot not in self._slots or len(self._slots[slot]) < size:
+        if slot not in self._slots or self._slots[slot].numel() < size:
             self._slots[slot] = torch.empty(size, dtype=self.dtype, device=self.device)
         return self._slots[slot][:size]
+
+    def fingerprint(self, values: Tensor) -> Any:
+        bits = values.view(_INTEGERS[values.element_size()])
+        return _wrapping_sum(bits).item(), to_numpy(bits)[::_FINGERPRINT_STRIDE].sum()
+
+    def equal(self, left: list[Any], right: list[Any]) -> list[bool]:
+        return [a == b for a, b in zip(left, right, strict=True)]
 
     def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
         return ([block] for block in blocks)  # One at a time, while it is in cache.
@@ -131,11 +179,13 @@ class HostKernels(Kernels):
     def zeros(self, block: Block, values: Tensor) -> Tensor:
         return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
 
-    def differences(self, block: Block, left: Tensor, right: Tensor) -> Tensor:
-        return self._tensor(count_few_between(to_numpy(left) ^ to_numpy(right), block.offsets))
-
-    def places(self, left: Tensor, right: Tensor) -> Tensor:
-        return self._tensor(np.flatnonzero(to_numpy(left) ^ to_numpy(right)))
+    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        found = np.flatnonzero(to_numpy(keep) ^ to_numpy(block.keep))
+        places = self._tensor(found)
+        if on_flips:
+            on_flips(block, places)
+        block.keep[places] = keep[places]
+        return self._tensor(np.diff(np.searchsorted(found, block.offsets)))
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         scores, cuts = to_numpy(score), to_numpy(cut)
@@ -146,6 +196,13 @@ class HostKernels(Kernels):
             starts = np.searchsorted(tied, block.offsets)
             keep[tied[np.arange(tied.size) >= np.repeat(starts[:-1] + ties, np.diff(starts))]] = 1
         return self._tensor(keep)
+
+    def at_least(self, values: Tensor, bounds: Tensor) -> Tensor:
+        below = to_numpy(values) < to_numpy(bounds)
+        return self._tensor(np.logical_not(below, out=below))
+
+    def may_exceed(self, flags: Tensor, count: int) -> bool:
+        return bool(np.count_nonzero(to_numpy(flags)) > count)
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.from_numpy(values).to(self.device)
@@ -160,10 +217,16 @@ class PerLayer:
         self._tensor = kernels.upload(values, dtype)
 
     def over(self, block: Block, span: slice = slice(None)) -> Tensor:
+        if self.single(block) is None:
+            return self._kernels.spread(block, self._tensor[block.device_layers])[span]
         first = block.pieces[0].layer
-        if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():
-            return self._tensor[first : first + 1]
-        return self._kernels.spread(block, self._tensor[block.device_layers])[span]
+        return self._tensor[first : first + 1]
+
+    def single(self, block: Block) -> float | None:
+        """The number, if the whole block has the same."""
+        first = self.values[block.pieces[0].layer]
+        same = len(block.pieces) == 1 or (self.values[block.layers] == first).all()
+        return float(first) if same else None
 
 
 def choose_kernels(device: torch.device, dtypes: Iterable[torch.dtype], weights: int) -> Kernels:
@@ -187,6 +250,10 @@ def count_few_between(flags: Array, offsets: Array) -> Array:
     if len(offsets) == 2:
         return count_between(flags, offsets)
     return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
+
+
+def _wrapping_sum(bits: Tensor) -> Tensor:
+    return bits.sum(dtype=torch.int64 if bits.dtype == torch.int64 else torch.int32)
 
 
 @cache

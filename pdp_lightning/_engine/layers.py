@@ -6,14 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any
 
 from torch import nn
+from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
 from torch.optim import Optimizer
 
-Pattern = type[nn.Module] | str
+Selector = type[nn.Module] | str
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
 _MATRIX_MODULES = (
@@ -40,9 +42,18 @@ def plain_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
-def is_conv1d(module: nn.Module) -> bool:
+def is_conv1d(module: object) -> bool:
     """Hugging Face's Conv1D is recognized by name, so that transformers is not imported."""
     return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
+
+
+def has_matrix(module: object) -> bool:
+    """Whether it is a layer whose one weight maps input channels to output channels."""
+    return isinstance(module, nn.Linear | _ConvNd) or is_conv1d(module)
+
+
+def input_axis(module: nn.Module) -> int:
+    return 0 if is_conv1d(module) or (isinstance(module, _ConvNd) and module.transposed) else 1
 
 
 @dataclass(eq=False)
@@ -62,18 +73,22 @@ class Layer:
     def size(self) -> int:
         return 0 if is_lazy(self.param) else self.param.numel()
 
+    @cached_property
+    def input_axis(self) -> int:
+        return min(map(input_axis, self.owners))
+
     def paths(self) -> list[str]:
         """Its own names and those of the modules that hold it."""
         split = [name.split(".") for name in self.names]
         return [".".join(parts[: n + 1]) for parts in split for n in range(len(parts))]
 
-    def matches(self, pattern: Pattern) -> bool:
-        if not isinstance(pattern, str):
-            return any(isinstance(module, pattern) for module in self.ancestors)
-        glob = plain_name(pattern)
+    def matches(self, selector: Selector) -> bool:
+        if not isinstance(selector, str):
+            return any(isinstance(module, selector) for module in self.ancestors)
+        glob = plain_name(selector)
         if any(fnmatchcase(path, glob) for path in self.paths()):
             return True
-        # A pattern copied from a DistributedDataParallel model.
+        # A selector copied from a DistributedDataParallel model.
         return glob.startswith("module.") and self.matches(glob.removeprefix("module."))
 
 
@@ -94,7 +109,7 @@ class Inventory:
 
 
 def take_inventory(
-    model: nn.Module, include: Sequence[Pattern] | None, exclude: Sequence[Pattern]
+    model: nn.Module, include: Sequence[Selector] | None, exclude: Sequence[Selector]
 ) -> Inventory:
     everything = _parameters(model)
     matrices = [layer for layer in everything if _is_matrix(layer)]
@@ -102,16 +117,16 @@ def take_inventory(
 
     if include is not None:
         chosen: set[Layer] = set()
-        for pattern in include:
-            matched = matching(matrices, pattern, "include")
+        for selector in include:
+            matched = matching(matrices, selector, "include")
             # "encoder" means its usual layers; "encoder.embedding" can only mean the embedding.
             chosen.update([layer for layer in matched if reasons[layer] is None] or matched)
         for layer in matrices:
             reasons[layer] = (
                 _hard_reason(layer) if layer in chosen else reasons[layer] or "not included"
             )
-    for pattern in exclude:
-        for layer in matching(everything, pattern, "exclude"):
+    for selector in exclude:
+        for layer in matching(everything, selector, "exclude"):
             if layer in reasons:
                 reasons[layer] = "excluded"
 
@@ -122,16 +137,16 @@ def take_inventory(
     )
 
 
-def matching(layers: Sequence[Layer], pattern: Pattern, argument: str) -> list[Layer]:
-    """The layers that a user's pattern selects. Selecting none is an error."""
-    matched = [layer for layer in layers if layer.matches(pattern)]
+def matching(layers: Sequence[Layer], selector: Selector, argument: str) -> list[Layer]:
+    """The layers that a user's selector selects. Selecting none is an error."""
+    matched = [layer for layer in layers if layer.matches(selector)]
     if matched:
         return matched
-    if isinstance(pattern, str):
+    if isinstance(selector, str):
         paths = list(dict.fromkeys(path for layer in layers for path in layer.paths()))
-        shown, options = repr(pattern), get_close_matches(pattern, paths) or paths[:8]
+        shown, options = repr(selector), get_close_matches(selector, paths) or paths[:8]
     else:
-        shown = pattern.__name__
+        shown = selector.__name__
         options = sorted({type(owner).__name__ for layer in layers for owner in layer.owners})
     raise ValueError(
         f"{argument}: {shown} matches no weight that it can apply to. "

@@ -25,6 +25,7 @@ class Step:
 
     optimizer: Optimizer
     layers: Sequence[Layer]
+    blocks: Sequence[Block]
     grad_scale: float
     """What the gradients are still multiplied by, if the optimizer unscales them itself."""
 

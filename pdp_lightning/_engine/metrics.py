@@ -36,7 +36,7 @@ def measure(trainer: pl.Trainer, pruner: Pruner) -> tuple[Array, dict[str, float
         "pruning/temperature": float(np.median(pruner.method.temperatures())),
     }
     if pruner.settings.targeted:
-        overall["pruning/target"] = pruner.allocation.count(pruner.fraction) / size
+        overall["pruning/target"] = pruner.allocation.share(pruner.fraction)
     trainer.callback_metrics.update(
         {name: torch.tensor(value, dtype=torch.float64) for name, value in overall.items()}
     )

@@ -12,17 +12,18 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pdp_lightning._engine import denormals
-from pdp_lightning._engine.allocation import SHARED, Allocation
+from pdp_lightning._engine.allocation import Allocation
 from pdp_lightning._engine.blocks import Array, Block
-from pdp_lightning._engine.kernels import choose_kernels
+from pdp_lightning._engine.kernels import OnFlips, choose_kernels
 from pdp_lightning._engine.layers import Layer, parameter_groups
 from pdp_lightning._engine.method import Method, Step
 from pdp_lightning._engine.schedule import CURVES, Clock, Plan
-from pdp_lightning._engine.selection import Selection, select, select_below
 from pdp_lightning._engine.settings import Settings
 from pdp_lightning._engine.shards import Shards, local
 from pdp_lightning._engine.storage import Storage
 from pdp_lightning._engine.views import View, Views
+from pdp_lightning._patterns.chooser import Choice
+from pdp_lightning._patterns.scope import Scope
 
 
 class Pruner:
@@ -32,12 +33,13 @@ class Pruner:
         self,
         settings: Settings,
         make_method: Callable[[Pruner], Method],
-        layers: Sequence[Layer],
+        scope: Scope,
         optimizers: Sequence[Optimizer],
         clock: Clock,
         plan: Plan,
     ) -> None:
-        params = [layer.param for layer in layers]
+        layers, masked = scope.layers, scope.layers + scope.followers
+        params = [layer.param for layer in masked]
         if len(devices := {local(param).device for param in params}) > 1:
             raise ValueError(
                 f"The prunable weights lie on several devices ({sorted(map(str, devices))}). "
@@ -56,22 +58,29 @@ class Pruner:
         self.pruned, self.regrown, self.dropped = np.zeros((3, len(layers)), np.int64)
         """Per layer. Flips are totals since the run began."""
         self._flips_taken = np.zeros((2, len(layers)), np.int64)
-        self._committing: tuple[Selection, float] | None = None
-        self.on_flips: Callable[[Block, Tensor], None] | None = None
-        """Is told where in a block decisions change."""
+        self._committing: tuple[Choice, float] | None = None
+        self.on_flips: OnFlips | None = None
 
         self.method = make_method(self)
-        members = [[bool(group) for group in parameter_groups(layers, opt)] for opt in optimizers]
-        owners = list(zip(*members, strict=True))
+        members = [[bool(group) for group in parameter_groups(masked, opt)] for opt in optimizers]
+        owners = list(zip([n < len(layers) for n in range(len(masked))], *members, strict=True))
+        rows = [scope.row_multiple(layer) for layer in masked]
         self.storage = Storage(
-            layers, owners, self.kernels, self.method.per_weight, settings.keep_zeros
+            masked, owners, self.kernels, self.method.per_weight, settings.keep_zeros, rows
         )
         self.blocks = self.storage.blocks
+        self.matrix_blocks = [block for block in self.blocks if block.layers[0] < len(layers)]
+        """The first blocks. Any others hold followers, which are masked but not counted."""
+        self.chooser = scope.chooser(self)
         self.views = Views(self.storage, self.method)
 
     @property
+    def allocation(self) -> Allocation:
+        return self.chooser.allocation
+
+    @property
     def at_target(self) -> bool:
-        return not self.settings.targeted or self.allocation.count(self.fraction) == self.target
+        return not self.settings.targeted or self.chooser.is_whole(self.fraction)
 
     @property
     def settled(self) -> bool:
@@ -99,12 +108,12 @@ class Pruner:
         self.views.show(View.HARD, self.blocks)
 
     def blocks_of(self, optimizer: Optimizer) -> list[Block]:
-        groups = parameter_groups(self.layers, optimizer)
+        groups = parameter_groups(self.storage.layers, optimizer)
         return [block for block in self.blocks if any(groups[p.layer] for p in block.pieces)]
 
     def backward(self, optimizer: Optimizer, blocks: list[Block], grad_scale: float) -> None:
         """Apply the chain rule to the gradients, and give the optimizer the stored weights."""
-        step = Step(optimizer, self.layers, grad_scale)
+        step = Step(optimizer, self.layers, blocks, grad_scale)
         self.method.before_backward(step)
         for block, shown in self.views.hand_over(blocks):
             slope = None if shown is None else self.method.slope(block, shown)
@@ -137,7 +146,9 @@ class Pruner:
 
     def zeros(self) -> Array:
         """Each layer's zeros, counted in the model's own parameters."""
-        parts = [self.kernels.zeros(block, self.storage.read(block)) for block in self.blocks]
+        parts = [
+            self.kernels.zeros(block, self.storage.read(block)) for block in self.matrix_blocks
+        ]
         return self.shards.total(self._by_layer(parts))
 
     def is_pruned(self) -> bool:
@@ -157,13 +168,21 @@ class Pruner:
             values = block.split(self.views.pruned(block))
             for piece, part in zip(block.pieces, values, strict=True):
                 parts[piece.layer].append(part)
-        return ((layer, torch.cat(rows)) for layer, rows in zip(self.layers, parts, strict=True))
+        return (
+            (layer, torch.cat(rows)) for layer, rows in zip(self.storage.layers, parts, strict=True)
+        )
 
     def state(self) -> dict[str, Any]:
         """Everything that a later step depends on. Tensors are views of this rank's storage."""
         for block in self.views.holding(View.STORED):
             self.storage.store(block)
-        numbers = {name: values.tolist() for name, values in self._numbers().items()}
+        quotas = np.zeros((2, len(self.layers)), np.int64)
+        quotas[:, self.chooser.roots] = self.allocation.start, self.allocation.final
+        arrays = self._numbers() | {"start": quotas[0], "final": quotas[1]}
+        numbers = [
+            dict(zip(arrays, row, strict=True))
+            for row in zip(*(x.tolist() for x in arrays.values()), strict=True)
+        ]
         return {
             "clock": asdict(self.clock),
             "plan": asdict(self.plan),
@@ -175,9 +194,9 @@ class Pruner:
                     "names": list(layer.names),
                     "shape": list(layer.param.shape),
                     "tensors": dict(self.storage.tensors[index]),
-                    "numbers": {name: values[index] for name, values in numbers.items()},
+                    "numbers": numbers[index] if index < len(numbers) else {},
                 }
-                for index, layer in enumerate(self.layers)
+                for index, layer in enumerate(self.storage.layers)
             },
         }
 
@@ -186,7 +205,7 @@ class Pruner:
         self.position, self.fraction = state["position"], state["fraction"]
         saved = {
             index: state["layers"][layer.name]
-            for index, layer in enumerate(self.layers)
+            for index, layer in enumerate(self.storage.layers)
             if layer.name in state["layers"]
         }
         for index, entry in saved.items():
@@ -195,16 +214,21 @@ class Pruner:
                 tensor.copy_(value if value.shape == tensor.shape else self.shards.part(value))
         new = [index for index in range(len(self.layers)) if index not in saved]
         self._allocate(new)
+        numbers = {index: own["numbers"] for index, own in saved.items() if own["numbers"]}
         for name, values in self._numbers().items():
-            if not (new and name == "final"):
-                values[list(saved)] = [entry["numbers"][name] for entry in saved.values()]
+            values[list(numbers)] = [own[name] for own in numbers.values()]
         if new:
-            self.allocation.start = self.pruned.copy()
+            self.chooser.restart()
             self.plan, self.fraction = self.plan.restarted(self.position, self.clock.total), 0.0
+        else:
+            for name in ("start", "final"):
+                getattr(self.allocation, name)[:] = [numbers[n][name] for n in self.chooser.roots]
+        self.chooser.measure(self.fraction)
         self.method.prepare()
         self.views.absorb_edits(self.blocks)
 
     def _numbers(self) -> dict[str, Array]:
+        """Per layer, to be read or filled in place."""
         return self.method.per_layer | {
             "threshold": self.thresholds,
             "pruned": self.pruned,
@@ -212,8 +236,6 @@ class Pruner:
             "dropped": self.dropped,
             "regrown_logged": self._flips_taken[0],
             "dropped_logged": self._flips_taken[1],
-            "start": self.allocation.start,
-            "final": self.allocation.final,
         }
 
     def _allocate(self, new: Sequence[int]) -> None:
@@ -221,66 +243,47 @@ class Pruner:
             self.method.initialize(index, self.storage.tensors[index])
         held = np.zeros(len(self.layers), np.int64)
         if self.settings.keep_zeros:
-            zeros = self.zeros()
+            zeros, matrices = self.zeros(), self.storage.tensors[: len(self.layers)]
             for index in new:
                 # A layer of nothing but zeros was initialized so, not pruned.
                 if zeros[index] < self.sizes[index]:
-                    tensors = self.storage.tensors[index]
+                    tensors = matrices[index]
                     tensors["held"].copy_(tensors["weight"] == 0)
                     tensors["keep"].copy_(~tensors["held"])
-            counts = torch.stack([tensors["held"].sum() for tensors in self.storage.tensors])
+            counts = torch.stack([tensors["held"].sum() for tensors in matrices])
             held = self.shards.total(counts.cpu().numpy())
         self.pruned = held.copy()
-        settings = self.settings
-        sparsity = settings.sparsity if settings.targeted else held.sum() / self.sizes.sum()
-        self.allocation = Allocation(settings.allocation, sparsity, self.layers, held)
+        self.chooser.allocate(held)
 
     def _refresh(self, due: bool) -> None:
-        ratios_open = (self.allocation.final == SHARED).all()
-        once = self.settings.allocation == "global_once"
-        if once and ratios_open and self.position >= self.plan.ramp_start:
-            self.allocation.fix_ratios(self._select)
+        if self.settings.allocation == "global_once" and self.position >= self.plan.ramp_start:
+            self.chooser.fix_ratios()
         if due:
-            progress = self.plan.ramp_progress(self.position)
-            fraction = CURVES[self.settings.curve](progress)
-            cuts = self.method.own_cuts()
-            if cuts is None:
-                selection = self.allocation.choose(fraction, self._select)
-            else:
-                selection = select_below(cuts, self.kernels)
-            self._committing = selection, fraction
-            self._apply(selection, fraction, self.shards)
+            fraction = CURVES[self.settings.curve](self.plan.ramp_progress(self.position))
+            self.chooser.measure(fraction)
+            self._committing = self.chooser.choose(fraction), fraction
+            self._apply(*self._committing, self.shards)
         else:
             self.method.prepare()
             self.views.show(View.HARD, self.blocks)
 
-    def _score(self, block: Block, span: slice) -> Tensor:
-        scores = self.method.score(block, span)
-        # Held zeros are pruned already, and stand outside the ranking.
-        return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
-
-    def _select(self, groups: Array, counts: Array) -> Selection:
-        return select(self.blocks, self._score, groups, counts, self.kernels, self.shards)
-
-    def _apply(self, selection: Selection, fraction: float, shards: Shards) -> None:
-        """Make `selection` the mask. Running it again after an interruption does no harm."""
-        self.thresholds = selection.threshold
+    def _apply(self, choice: Choice, fraction: float, shards: Shards) -> None:
+        """Make `choice` the mask. Running it again after an interruption does no harm."""
+        self.thresholds = choice.thresholds
         self.method.prepare()
         flipped = []
-        for block in self.blocks:
-            keep = selection.keep(block, self._score, self.kernels)
+        for number, block in enumerate(self.blocks):
+            keep = choice.keep(block)
             if block.held is not None:
                 keep &= ~block.held
-            flipped.append(self.kernels.differences(block, keep, block.keep))
-            if self.on_flips:
-                self.on_flips(block, self.kernels.places(keep, block.keep))
-            block.keep.copy_(keep)
+            if number < len(self.matrix_blocks):
+                flipped.append(self.kernels.commit(block, keep, self.on_flips))
+            else:
+                block.keep.copy_(keep)
             self.views.show(View.HARD, [block])
         flips = shards.total(self._by_layer(flipped))
-        if self.settings.targeted:
-            pruned = selection.pruned + self.allocation.held
-        else:
-            kept = [self.kernels.count(block, block.keep) for block in self.blocks]
+        if (pruned := choice.pruned) is None:
+            kept = [self.kernels.count(block, block.keep) for block in self.matrix_blocks]
             pruned = self.sizes - shards.total(self._by_layer(kept))
         growth = pruned - self.pruned
         dropped = np.maximum((flips + growth) // 2, np.maximum(growth, 0))
@@ -288,4 +291,4 @@ class Pruner:
         self.pruned, self.fraction, self._committing = pruned, fraction, None
 
     def _by_layer(self, parts: list[Tensor]) -> Array:
-        return self.kernels.by_layer(self.blocks, parts, len(self.layers))
+        return self.kernels.by_layer(self.matrix_blocks, parts, len(self.layers))

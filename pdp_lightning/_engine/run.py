@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import lightning.pytorch as pl
 from lightning.pytorch.utilities import rank_zero_warn
 from torch.optim import Optimizer
 
-from pdp_lightning._engine import averaging, checkpoints, tables
+from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._engine import averaging, checkpoints, notices, tables
 from pdp_lightning._engine.blocks import Array
 from pdp_lightning._engine.checkpoints import State
 from pdp_lightning._engine.compatibility import check_optimizers
-from pdp_lightning._engine.layers import Inventory, idle_reasons, matching, take_inventory
+from pdp_lightning._engine.layers import Inventory, Layer, idle_reasons, matching, take_inventory
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.metrics import logging_interval, measure
 from pdp_lightning._engine.monitors import Monitors
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._engine.schedule import Clock, Phases, Plan
-from pdp_lightning._engine.settings import Settings, as_patterns
+from pdp_lightning._engine.settings import Settings, as_selectors
 from pdp_lightning._engine.shards import is_sharded, reshard
 from pdp_lightning._engine.stepping import Stepper
 from pdp_lightning._flips.dashboard import Dashboard, Failures
-
-# Fewer zeros than this in a model are taken for chance, not for earlier pruning.
-_PRUNED_BEFORE = 0.05
+from pdp_lightning._patterns.scope import Scope
+from pdp_lightning._patterns.spec import NOfM, Tile
 
 
 class Run:
@@ -35,6 +34,7 @@ class Run:
         settings: Settings,
         make_method: Callable[[Pruner], Method],
         saved: State | None,
+        wiring: Wiring | None,
     ) -> None:
         check_optimizers(trainer.optimizers)
         self.trainer, self.settings, self._make_method = trainer, settings, make_method
@@ -42,6 +42,8 @@ class Run:
         self._sharded = any(is_sharded(param) for param in self.model.parameters())
         self._reshard()
         self.inventory = _inventory(self.model, settings)
+        self._wiring = Wiring.restored(saved["wiring"]) if saved and "wiring" in saved else wiring
+        self._unfit: dict[Layer, str] = {}
         self.monitors = Monitors(trainer)
         self.averaged = averaging.is_averaged(trainer)
         self._training_batch = self._evaluating = False
@@ -64,16 +66,16 @@ class Run:
                 self.monitors.start_ranking_checkpoints()
         else:
             checkpoints.check_settings(saved, settings)
-            checkpoints.check_layers(saved, self.inventory.candidates)
+            checkpoints.check_layers(saved, self.inventory.candidates + self.inventory.vectors)
             self.steps = saved["steps"]
             plan, saved_clock = Plan(**saved["plan"]), Clock(**saved["clock"])
-            _compare_lengths(saved_clock, clock, plan)
+            notices.compare_lengths(saved_clock, clock, plan)
             if "edited" in saved:
                 self.model.load_state_dict(saved["edited"], strict=False)
             self._build(saved_clock, plan, saved)
         self.stepper = Stepper(trainer, self.pruner)
         if self._talkative:
-            tables.print_plan(self.pruner, self.inventory, self._idle)
+            tables.print_plan(self.pruner, self.inventory, self._idle | self._unfit)
 
     def start_batch(self) -> None:
         self._reshard()
@@ -145,25 +147,7 @@ class Run:
             tables.print_result(pruner, self.inventory, zeros)
         if self.dashboard:
             self.dashboard.finish(self.steps)
-        count, size = int(zeros.sum()), int(pruner.sizes.sum())
-        if not pruner.at_target:
-            self._warn_cut_short("ended", count)
-        elif not pruner.settled:
-            rank_zero_warn(
-                f"Training ended at step {pruner.position:,}, at the target sparsity but before "
-                f"annealing ends at step {pruner.plan.anneal_end:,}. Rounding a warm mask can "
-                "cost much accuracy. Resume from a checkpoint to finish."
-            )
-        elif self.settings.targeted and count != pruner.allocation.requested:
-            why = (
-                "some kept weights are zero of themselves"
-                if count > pruner.target
-                else "every layer keeps at least one weight"
-            )
-            rank_zero_warn(
-                f"The model has {count:,} zeros in {size:,} prunable weights ({count / size:.2%}), "
-                f"not the {pruner.allocation.requested:,} asked for: {why}."
-            )
+        notices.warn_if_off_target(pruner, int(zeros.sum()))
         for metric in self.monitors.without_best():
             rank_zero_warn(
                 f"ModelCheckpoint(monitor={metric!r}) saved nothing after the target sparsity was "
@@ -176,7 +160,7 @@ class Run:
         if self.dashboard:
             self.dashboard.abort()
         if not self.pruner.at_target:
-            self._warn_cut_short("was interrupted", int(self.pruner.pruned.sum()))
+            notices.warn_cut_short(self.pruner, "was interrupted", int(self.pruner.pruned.sum()))
 
     def close(self) -> None:
         self.stepper.close()
@@ -185,6 +169,8 @@ class Run:
     def state(self) -> State:
         record = {"record": self.dashboard.state()} if self.dashboard else {}
         state = self.pruner.state() | {"steps": self.steps} | record
+        if self._wiring:
+            state["wiring"] = self._wiring.state()
         return checkpoints.stamped(state, self.settings)
 
     @property
@@ -226,19 +212,30 @@ class Run:
         candidates, optimizers = self.inventory.candidates, self.trainer.optimizers
         known = {} if isinstance(start, int) else start["layers"]
         self._idle = idle_reasons((c for c in candidates if c.name not in known), optimizers)
-        layers = [layer for layer in candidates if layer not in self._idle]
-        if not layers:
-            reasons = list((self._idle | self.inventory.skipped).items())[:8]
-            found = "; ".join(f"{layer.name} ({reason})" for layer, reason in reasons)
+        scope = self._scope([layer for layer in candidates if layer not in self._idle])
+        if not scope.layers:
+            found = notices.listed(scope.unfit | self._idle | self.inventory.skipped)
             raise ValueError(
                 f"There is nothing to prune. Skipped: {found or 'no weight matrices at all'}. "
-                "Unfreeze a layer, loosen `exclude`, or name the weights to prune in `include`."
+                + ("Choose another pattern. Or: " if scope.unfit else "")
+                + "Unfreeze a layer, loosen `exclude`, or name the weights to prune in `include`."
             )
-        pruner = Pruner(self.settings, self._make_method, layers, optimizers, clock, plan)
+        news = {
+            x: why
+            for x, why in scope.unfit.items()
+            if x not in self._unfit and why != Wiring.OUTPUTS
+        }
+        in_plan = self._talkative and not hasattr(self, "pruner")
+        if news and not in_plan:
+            rank_zero_warn(
+                f'pattern="{self.settings.pattern}" leaves dense: {notices.listed(news)}.'
+            )
+        self._unfit = scope.unfit
+        pruner = Pruner(self.settings, self._make_method, scope, optimizers, clock, plan)
         if self.dashboard:
             self.dashboard.attach(pruner)
         if isinstance(start, int):
-            _warn_if_pruned_before(pruner)
+            notices.warn_if_pruned_before(pruner)
             pruner.begin(start)
         else:
             pruner.load(start)
@@ -246,18 +243,17 @@ class Run:
         if self.dashboard:
             self.dashboard.start()
 
-    def _warn_cut_short(self, event: str, zeros: int) -> None:
-        pruner, size = self.pruner, self.pruner.sizes.sum()
-        rank_zero_warn(
-            f"Training {event} at step {pruner.position:,} with the model at {zeros / size:.2%} "
-            f"sparsity, short of the {pruner.target / size:.2%} due at step "
-            f"{pruner.plan.ramp_end:,}. Resume from a checkpoint to finish pruning."
-        )
+    def _scope(self, layers: list[Layer]) -> Scope:
+        if isinstance(pattern := self.settings.pattern, NOfM | Tile):
+            return Scope.of_shapes(pattern, layers)
+        if self._wiring:
+            return Scope.of_channels(self._wiring, layers, self.inventory, self.trainer.optimizers)
+        return Scope(layers)
 
 
 def _inventory(model: pl.LightningModule, settings: Settings) -> Inventory:
-    include = None if settings.include is None else as_patterns(settings.include)
-    inventory = take_inventory(model, include, as_patterns(settings.exclude))
+    include = None if settings.include is None else as_selectors(settings.include)
+    inventory = take_inventory(model, include, as_selectors(settings.exclude))
     if isinstance(settings.allocation, Mapping):
         candidates = inventory.candidates
         named = {
@@ -267,31 +263,3 @@ def _inventory(model: pl.LightningModule, settings: Settings) -> Inventory:
             inventory.candidates = [layer for layer in candidates if layer in named]
             inventory.skipped |= {x: "not in `allocation`" for x in candidates if x not in named}
     return inventory
-
-
-def _compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:
-    """A resumed run keeps its saved plan, so it has to be long enough for it."""
-    if (saved.epochs, saved.max_steps) == (now.epochs, now.max_steps):
-        return
-    end = replace(now, per_epoch=saved.per_epoch).total
-    if end is not None and end < plan.ramp_end:
-        raise ValueError(
-            f"The saved run had {saved.total} steps and reaches its target at step "
-            f"{plan.ramp_end}, but this one ends at step {end}. Restore max_epochs and max_steps."
-        )
-    rank_zero_warn(
-        f"The saved run had {saved.total} steps, and this one has {end}. Pruning keeps the saved "
-        f"schedule, which reaches the target at step {plan.ramp_end}."
-    )
-
-
-def _warn_if_pruned_before(pruner: Pruner) -> None:
-    if pruner.settings.keep_zeros:
-        return
-    zeros, sizes = pruner.zeros(), pruner.sizes
-    share = zeros[zeros < sizes].sum() / sizes.sum()
-    if share >= _PRUNED_BEFORE:
-        rank_zero_warn(
-            f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
-            "Pass keep_zeros=True to hold them at zero."
-        )

@@ -79,10 +79,7 @@ def select(
     tie_survives = wanted < _sums(equal, groups, len(counts))
     first_kept = np.where(tie_survives, ranking.cut, ranking.above)
     if not np.isfinite([ranking.cut[counts > 0], first_kept[counts > 0]]).all():
-        raise FloatingPointError(
-            "The weights to prune are NaN or infinite, so they cannot be ranked. If training "
-            "diverged, lower the learning rate or clip gradients, and resume from a checkpoint."
-        )
+        raise diverged()
     cut = PerLayer(ranking.cut[groups], kernels)
     return Selection(cut, first_kept[groups], less + layer_ties, ties)
 
@@ -90,6 +87,13 @@ def select(
 def select_below(cuts: Array, kernels: Kernels) -> Selection:
     """Choose every score up to each layer's cut. `pruned` is not counted, and reads 0."""
     return Selection(PerLayer(cuts, kernels), cuts, np.zeros(len(cuts), np.int64), {})
+
+
+def diverged() -> FloatingPointError:
+    return FloatingPointError(
+        "The weights to prune are NaN or infinite, so they cannot be ranked. If training "
+        "diverged, lower the learning rate or clip gradients, and resume from a checkpoint."
+    )
 
 
 def _sums(values: Array, owners: Array, size: int) -> Array:

@@ -12,10 +12,11 @@ from typing import Any, get_args
 from torch import nn
 
 from pdp_lightning._engine.allocation import AllocationSpec, Rule
-from pdp_lightning._engine.layers import Pattern
+from pdp_lightning._engine.layers import Selector
 from pdp_lightning._engine.schedule import CURVES, Phases
+from pdp_lightning._patterns.spec import Channel, NOfM, Pattern, PatternSpec, parse_pattern
 
-Patterns = Pattern | list[Pattern] | tuple[Pattern, ...]
+Selectors = Selector | list[Selector] | tuple[Selector, ...]
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,14 @@ class Settings:
     allocation: AllocationSpec
     phases: Phases
     curve: str
-    include: Patterns | None
-    exclude: Patterns | None
+    include: Selectors | None
+    exclude: Selectors | None
     keep_zeros: bool
     record: bool | str | Path
     targeted: bool = True
     """False for a method that decides the sparsity itself."""
+    pattern: Pattern | None = None
+    round_to: int = 1
 
     def __post_init__(self) -> None:
         by_name = isinstance(self.allocation, Mapping)
@@ -45,23 +48,40 @@ class Settings:
                 check_ratio(f"allocation[{glob!r}]", ratio)
         else:
             _check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
+        self._check_pattern()
         if not isinstance(self.record, bool | str | Path) or self.record == "":
             raise ValueError(f"record must be True, False or a folder, not {self.record!r}.")
         _check_choice("schedule", self.curve, CURVES)
         for name in ("include", "exclude"):
-            for pattern in as_patterns(getattr(self, name)):
-                is_type = isinstance(pattern, type) and issubclass(pattern, nn.Module)
-                if not (is_type or isinstance(pattern, str)):
+            for selector in as_selectors(getattr(self, name)):
+                is_type = isinstance(selector, type) and issubclass(selector, nn.Module)
+                if not (is_type or isinstance(selector, str)):
                     raise ValueError(
                         f'{name} takes name globs ("encoder.*") and module types (nn.Conv2d), '
-                        f"not a {type(pattern).__name__} instance."
+                        f"not a {type(selector).__name__} instance."
                     )
+
+    def _check_pattern(self) -> None:
+        pattern = self.pattern
+        if isinstance(pattern, NOfM) and self.allocation != "uniform":
+            raise ValueError(
+                f'pattern="{pattern}" prunes every layer alike. Leave out `allocation`, and '
+                "choose layers with `include` or `exclude`."
+            )
+        if isinstance(pattern, Channel) and self.allocation == "erk":
+            raise ValueError('allocation="erk" is not defined for channels. Use "uniform".')
+        if not (type(self.round_to) is int and self.round_to > 0):
+            raise ValueError(f"round_to must be a whole number, such as 8, not {self.round_to!r}.")
+        if self.round_to > 1 and not isinstance(pattern, Channel):
+            raise ValueError('round_to counts channels. Leave it out, or add pattern="channel".')
+        if self.round_to > 1 and self.allocation in ("global", "global_once"):
+            raise ValueError('round_to needs fixed ratios. Use allocation="uniform" or a dict.')
 
     def describe(self) -> dict[str, Any]:
         """As the user typed them, in primitives that a checkpoint can hold."""
         scope = {
-            name: [p if isinstance(p, str) else p.__name__ for p in as_patterns(patterns)]
-            for name, patterns in (("include", self.include), ("exclude", self.exclude))
+            name: [p if isinstance(p, str) else p.__name__ for p in as_selectors(selectors)]
+            for name, selectors in (("include", self.include), ("exclude", self.exclude))
         }
         described = {
             "method": self.method,
@@ -70,6 +90,8 @@ class Settings:
             "schedule": self.curve,
             "keep_zeros": self.keep_zeros,
         }
+        if self.pattern:
+            described |= {"pattern": str(self.pattern), "round_to": self.round_to}
         return _primitive(described | self.phases.given() | scope | self.options)
 
     def resolved(self) -> dict[str, Any]:
@@ -81,11 +103,37 @@ class Settings:
         return self.describe() | ({"shares": shares} if defaults and scaled else defaults)
 
 
-def as_patterns(patterns: Patterns | None) -> list[Pattern]:
-    if patterns is None:
+def under_pattern(
+    pattern: Pattern | None, sparsity: float | None, allocation: AllocationSpec | None
+) -> tuple[float | None, AllocationSpec]:
+    """The sparsity and the allocation, with the pattern's own where the user gave none."""
+    if isinstance(pattern, NOfM):
+        if sparsity is not None:
+            check_ratio("sparsity", sparsity)
+            if abs(sparsity - pattern.sparsity) > 0.005:
+                raise ValueError(
+                    f'pattern="{pattern}" keeps {pattern.kept} of every {pattern.length} weights, '
+                    f"so its sparsity is {pattern.sparsity:.3g}, not {sparsity}. Leave that out."
+                )
+        sparsity = pattern.sparsity
+    if allocation is None:
+        return sparsity, "uniform" if isinstance(pattern, NOfM | Channel) else "global"
+    return sparsity, allocation
+
+
+def refuse_pattern(callback: object, spec: PatternSpec) -> None:
+    if pattern := parse_pattern(spec):
+        raise ValueError(
+            f'{type(callback).__name__} prunes single weights, and not pattern="{pattern}". Use '
+            "PDPCallback or MagnitudeCallback for that."
+        )
+
+
+def as_selectors(selectors: Selectors | None) -> list[Selector]:
+    if selectors is None:
         return []
-    several = isinstance(patterns, Iterable) and not isinstance(patterns, str | nn.Module)
-    return list(patterns) if several else [patterns]  # type: ignore[arg-type, list-item]
+    several = isinstance(selectors, Iterable) and not isinstance(selectors, str | nn.Module)
+    return list(selectors) if several else [selectors]  # type: ignore[arg-type, list-item]
 
 
 def check_ratio(name: str, value: Any) -> None:

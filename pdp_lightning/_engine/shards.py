@@ -77,19 +77,20 @@ class Shards:
         """One layer put together on the host of the first rank, for a checkpoint."""
         if self.group is None:
             return part
-        padded = part.new_zeros((self._rows(shape), *shape[1:]))
+        padded = part.new_zeros((self.rows(shape), *shape[1:]))
         padded[: len(part)] = part
         parts = self._all_gather(padded)
         return torch.cat([p.cpu() for p in parts])[: shape[0]] if self.rank == 0 else None
 
     def part(self, whole: Tensor) -> Tensor:
-        rows = self._rows(whole.shape)
+        rows = self.rows(whole.shape)
         return whole[self.rank * rows : (self.rank + 1) * rows]
 
     def first_row(self, shape: Sequence[int]) -> int:
-        return self.rank * self._rows(shape)
+        return self.rank * self.rows(shape)
 
-    def _rows(self, shape: Sequence[int]) -> int:
+    def rows(self, shape: Sequence[int]) -> int:
+        """How many each rank holds. The last ones may have fewer."""
         return -(-shape[0] // self.size)
 
     def _all_gather(self, tensor: Tensor) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -29,14 +29,16 @@ class Storage:
         kernels: Kernels,
         extra: Sequence[str],
         hold: bool,
+        row_multiples: Sequence[int],
     ) -> None:
-        self.layers = layers
+        self.layers, self._row_multiples = layers, row_multiples
         self.blocks: list[Block] = []
         self.tensors: list[dict[str, Tensor]] = [{} for _ in layers]
         """For each layer: "weight", "keep", "held" if any, and the method's own tensors."""
-        self._staging: dict[Block, tuple[Tensor, list[Tensor]]] = {}
-        self._stored: dict[Block, list[Tensor]] = {}
+        self._staging: dict[Block, _Buffer] = {}
+        self._stored: dict[Block, _Buffer] = {}
         self._params: dict[Block, list[Tensor]] = {}
+        self._windows: dict[Block, _Window] = {}
         self._sharded = any(is_sharded(layer.param) for layer in layers)
 
         families: dict[tuple[torch.dtype, Hashable], dict[int, torch.Size]] = defaultdict(dict)
@@ -51,22 +53,29 @@ class Storage:
 
     def read(self, block: Block) -> Tensor:
         """The block's part of the parameters, flat. Valid until the next read or write."""
-        return self._gather(block, self._pieces(block, self._params[block]))
+        window = self._window(block)
+        return window.copy_to(self._staging[block]) if window.flat is None else window.flat
 
     def reread(self, block: Block) -> Tensor:
-        """The same, without copying, if the last read or write was of this block."""
-        flat = _as_flat(self._pieces(block, self._params[block]))
-        return self._staging[block][0] if flat is None else flat
+        """The same, without copying, if the last read or write was of this block.
+
+        Values that are computed into this tensor need no further copy in `write`.
+        """
+        flat = self._window(block).flat
+        return self._staging[block].flat if flat is None else flat
 
     def write(self, block: Block, values: Tensor) -> Tensor:
         """Write flat `values` to the parameters, and return them as they now read."""
-        parts = self._writable(block)
-        if (flat := _as_flat(parts)) is not None:
-            return flat.copy_(values)
-        flat, views = self._staging[block]
-        flat.copy_(values)
-        torch._foreach_copy_(parts, views)
+        window, staging = self._window(block), self._staging[block]
+        flat = staging.flat if window.flat is None else window.flat
+        if values is not flat:
+            flat.copy_(values)
+        if window.flat is None:
+            torch._foreach_copy_(window.parts, staging.parts)
         return flat
+
+    def read_gradient(self, block: Block) -> Tensor:
+        return self._gather(block, self._grads(block))
 
     @contextmanager
     def gradient(self, block: Block) -> Iterator[Tensor]:
@@ -75,7 +84,7 @@ class Storage:
         yield self._gather(block, parts)
         if _as_flat(parts) is None:
             with torch.no_grad():
-                torch._foreach_copy_(parts, self._staging[block][1])
+                torch._foreach_copy_(parts, self._staging[block].parts)
 
     @torch.no_grad()
     def scale_gradient(self, block: Block, factor: Tensor) -> None:
@@ -83,14 +92,13 @@ class Storage:
         flat, views = self._staging[block]
         torch._foreach_mul_(parts, views if factor is flat else block.split(factor))
 
-    @torch.no_grad()
     def store(self, block: Block) -> None:
         """Parameters to stored weights."""
-        torch._foreach_copy_(self._stored[block], self._pieces(block, self._params[block]))
+        self._window(block).copy_to(self._stored[block])
 
     def restore(self, block: Block) -> None:
         """Stored weights to parameters."""
-        torch._foreach_copy_(self._writable(block), self._stored[block])
+        torch._foreach_copy_(self._window(block).parts, self._stored[block].parts)
 
     @torch.no_grad()
     def _gather(self, block: Block, parts: list[Tensor]) -> Tensor:
@@ -114,9 +122,15 @@ class Storage:
             return [piece.of(local(t)) for piece, t in zip(block.pieces, tensors, strict=True)]
         return tensors
 
-    def _writable(self, block: Block) -> list[Tensor]:
-        # Not cached, as users may replace `.data`. Writes there spare graphs that outlive a batch.
-        return [part.data for part in self._pieces(block, self._params[block])]
+    def _window(self, block: Block) -> _Window:
+        params = self._params[block]
+        # Users may replace `.data`. A window holds the old memory, so its address is not reused.
+        places = [] if self._sharded else [(p.data_ptr(), p.stride()) for p in params]
+        window = self._windows.get(block)
+        if window is None or self._sharded or window.places != places:
+            parts = [piece.of(local(p)) for piece, p in zip(block.pieces, params, strict=True)]
+            window = self._windows[block] = _Window(places, parts)
+        return window
 
     def _allocate(
         self, shapes: dict[int, torch.Size], dtypes: dict[str, torch.dtype], kernels: Kernels
@@ -130,7 +144,7 @@ class Storage:
             for (index, shape), part in zip(shapes.items(), flat.split(sizes), strict=True):
                 self.tensors[index][name] = part.view(shape)
 
-        packed = list(pack(shapes, kernels.block_size))
+        packed = list(pack(shapes, kernels.block_size, self._row_multiples))
         largest = max((span.stop - span.start for span, _ in packed), default=0)
         staging = flats["weight"].new_empty(largest)
         for span, pieces in packed:
@@ -138,9 +152,29 @@ class Storage:
             block = Block(pieces, own.pop("weight"), own.pop("keep"), own.pop("held", None), own)
             flat = staging[: span.stop - span.start]
             self.blocks.append(block)
-            self._staging[block] = flat, block.split(flat)
-            self._stored[block] = block.split(block.weight)
+            self._staging[block] = _Buffer(flat, block.split(flat))
+            self._stored[block] = _Buffer(block.weight, block.split(block.weight))
             self._params[block] = [self.layers[piece.layer].param for piece in pieces]
+
+
+class _Buffer(NamedTuple):
+    flat: Tensor
+    parts: list[Tensor]
+
+
+class _Window:
+    """A block's part of the parameters' memory. Writes here spare graphs that outlive a batch."""
+
+    def __init__(self, places: object, parts: list[Tensor]) -> None:
+        self.places, self.parts, self.flat = places, parts, _as_flat(parts)
+        joinable = len(parts) > 1 and all(part.is_contiguous() for part in parts)
+        self._rows = [part.view(-1) for part in parts] if joinable else None
+
+    def copy_to(self, buffer: _Buffer) -> Tensor:
+        if self._rows:  # On a CPU, one cat is quicker than many copies.
+            return torch.cat(self._rows, out=buffer.flat)
+        torch._foreach_copy_(buffer.parts, self.parts)
+        return buffer.flat
 
 
 def _as_flat(parts: list[Tensor]) -> Tensor | None:

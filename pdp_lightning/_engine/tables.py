@@ -23,13 +23,15 @@ def print_plan(pruner: Pruner, inventory: Inventory, idle: dict[Layer, str]) -> 
     verdicts = dict.fromkeys(pruner.layers, "pruned") | {
         layer: f"skipped: {reason}" for layer, reason in (idle | inventory.skipped).items()
     }
-    table = _table(f"{settings.method}: plan", ["weights"], "pruning")
+    table = _table(f"{_title(pruner)}: plan", ["weights"], "pruning")
     for name, layers in _rows(list(verdicts), verdicts):
         verdict = verdicts[layers[0]]
         _add(table, name, f"{_size(layers):,}", verdict, dim=verdict != "pruned")
     if inventory.vectors:
         count = f"{_size(inventory.vectors):,}"
-        _add(table, "biases and norms", count, "skipped: not matrices", dim=True)
+        follow = len(pruner.storage.layers) > len(pruner.layers)
+        verdict = "masked with their channels" if follow else "skipped: not matrices"
+        _add(table, "biases and norms", count, verdict, dim=True)
 
     plan, clock = pruner.plan, pruner.clock
     if settings.targeted:
@@ -38,8 +40,9 @@ def print_plan(pruner: Pruner, inventory: Inventory, idle: dict[Layer, str]) -> 
             f" (epoch {max(plan.ramp_end - 1, 0) // clock.per_epoch})" if clock.per_epoch else ""
         )
         notes = [
-            f"Target: {pruner.target / size:.2%} of {size:,} prunable weights. The ramp starts at "
-            f"step {plan.ramp_start:,} and reaches it at step {plan.ramp_end:,}{total}{epoch}."
+            f"Target: {pruner.allocation.share(1):.2%} of {pruner.allocation.sizes.sum():,} "
+            f"prunable {pruner.chooser.units}. The ramp starts at step {plan.ramp_start:,} and "
+            f"reaches it at step {plan.ramp_end:,}{total}{epoch}."
         ]
     else:
         notes = [f"No target: training decides how many of {size:,} prunable weights go."]
@@ -47,7 +50,7 @@ def print_plan(pruner: Pruner, inventory: Inventory, idle: dict[Layer, str]) -> 
 
 
 def print_result(pruner: Pruner, inventory: Inventory, zeros: Array) -> None:
-    table = _table(f"{pruner.settings.method}: result", ["weights", "zeros", "sparsity"])
+    table = _table(f"{_title(pruner)}: result", ["weights", "zeros", "sparsity"])
     zeros_of = dict(zip(pruner.layers, zeros.tolist(), strict=True))
 
     def add(name: str, size: int, count: int) -> None:
@@ -59,6 +62,11 @@ def print_result(pruner: Pruner, inventory: Inventory, zeros: Array) -> None:
     add("prunable weights", _size(pruner.layers), int(zeros.sum()))
     add("all weights", inventory.size, int(zeros.sum()))
     rich.get_console().print(table)
+
+
+def _title(pruner: Pruner) -> str:
+    settings = pruner.settings
+    return f"{settings.method}, {settings.pattern}" if settings.pattern else settings.method
 
 
 def _rows(layers: Sequence[Layer], verdicts: dict[Layer, str]) -> list[tuple[str, list[Layer]]]:

@@ -18,8 +18,6 @@ from pdp_lightning._engine.kernels import HostKernels
 from pdp_lightning._engine.method import Method
 from pdp_lightning._engine.storage import Storage
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
-
 
 class View(Enum):
     HARD = auto()
@@ -35,7 +33,7 @@ class Views:
         self.storage = storage
         self.method = method
         self.current = dict.fromkeys(storage.blocks, View.HARD)
-        self._fingerprints: dict[Block, Tensor] = {}
+        self._fingerprints: dict[Block, object] = {}
         self._set_aside: dict[Block, Tensor] = {}
 
     @property
@@ -52,7 +50,9 @@ class Views:
             if self.current[block] is not view:
                 self.take_back(block)
                 self.current[block] = View.STALE
-                self._write(block, self._render(block, view))
+                with self.method.kernels.results_in(self.storage.reread(block)):
+                    values = self._render(block, view)
+                self._write(block, values)
                 self.current[block] = view
 
     def hand_over(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, Tensor | None]]:
@@ -126,9 +126,10 @@ class Views:
         """
         shown = [block for block in blocks if self.current[block] in (View.HARD, View.EFFECTIVE)]
         known = [block for block in shown if block in self._fingerprints]
-        same = _equal(
+        fingerprint = self.method.kernels.fingerprint
+        same = self.method.kernels.equal(
             [self._fingerprints[block] for block in known],
-            [_fingerprint(self.storage.read(block)) for block in known],
+            [fingerprint(self.storage.read(block)) for block in known],
         )
         unchanged = {block for block, equal in zip(known, same, strict=True) if equal}
         return [block for block in shown if block not in unchanged]
@@ -138,14 +139,4 @@ class Views:
 
     def _write(self, block: Block, values: Tensor) -> None:
         written = self.storage.write(block, values)
-        self._fingerprints[block] = _fingerprint(written)
-
-
-def _fingerprint(values: Tensor) -> Tensor:
-    """A wrapping sum of all the bits, and a strided one that also notices reordering."""
-    bits = values.view(_INTEGERS[values.element_size()])
-    return bits.sum(dtype=torch.promote_types(bits.dtype, torch.int32)) + bits[::251].sum()
-
-
-def _equal(left: Sequence[Tensor], right: Sequence[Tensor]) -> list[bool]:
-    return (torch.stack(list(left)) == torch.stack(list(right))).tolist() if left else []
+        self._fingerprints[block] = self.method.kernels.fingerprint(written)

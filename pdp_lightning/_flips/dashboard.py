@@ -94,9 +94,11 @@ class Dashboard:
         gap = rounding_gap(self._pruner)
         self._write(gap)
         self._draw(gap, step)
-        if self._trainer.is_global_zero:
-            for text in advise(self._record(gap)):
-                rank_zero_warn(text)
+        findings = []
+        with self._failures.surviving("review the flip record"):
+            findings = advise(self._record(gap)) if self._trainer.is_global_zero else []
+        for text in findings:
+            rank_zero_warn(text)
 
     def abort(self) -> None:
         self._recorder.update(Shards())

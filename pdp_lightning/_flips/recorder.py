@@ -71,8 +71,8 @@ class Recorder:
         pruner = self._pruner
         cells, flips = self._tally.take(pruner.shards)
         self._counts = widened(self._counts, len(flips)) + flips
-        for block in pruner.blocks if pruner.pruned.any() else []:
-            self._tally.add(block, pruner.kernels.places(block.keep, block.keep.new_ones(1)))
+        for block in pruner.matrix_blocks if pruner.pruned.any() else []:
+            self._tally.add(block, (~block.keep).nonzero().view(-1))
         self._pruned = self._tally.take(pruner.shards)[1].astype(bool)
         self._add_rows(cells)
 
@@ -161,12 +161,12 @@ class Recorder:
         regrown, dropped = totals - [widened(own, len(order)) for own in self._totals]
         self._totals = totals
         step = np.array(pruner.position)
-        target = pruner.allocation.count(pruner.fraction) if pruner.settings.targeted else np.nan
+        target = pruner.allocation.share(pruner.fraction) if pruner.settings.targeted else np.nan
         self._frames.add({"step": step, "cells": cells})
         self._points.add(
             {
                 "step": step,
-                "target": np.array(target / pruner.sizes.sum()),
+                "target": np.array(target),
                 "temperature": np.array(np.median(pruner.method.temperatures())),
                 "threshold": pruner.method.thresholds()[order].astype(np.float32),
                 "pruned": pruner.pruned[order],

@@ -26,7 +26,9 @@ def take_specimens(pruner: Pruner, index: dict[str, int]) -> dict[str, Array]:
         kept = to_numpy(keep.view(-1)[::stride])
         if not (magnitudes.size and 0 < (largest := magnitudes.max()) < np.inf):
             continue
-        threshold = float(pruner.method.thresholds()[layer]) * pruner.method.ranks_magnitudes
+        # Under a pattern, no one magnitude parts the kept weights from the pruned ones.
+        by_magnitude = pruner.method.ranks_magnitudes and not pruner.settings.pattern
+        threshold = float(pruner.method.thresholds()[layer]) * by_magnitude
         edges = np.geomspace(min(largest / 300, threshold / 4 or np.inf), 1.01 * largest, _BINS + 1)
         if 0 < threshold < largest:  # No bin should straddle it.
             edges *= threshold / edges[edges <= threshold][-1]
@@ -58,7 +60,7 @@ def rounding_gap(pruner: Pruner) -> float:
     if not pruner.method.soft:
         return 0.0
     sums = torch.zeros(2, dtype=pruner.kernels.dtype, device=pruner.kernels.device)
-    for block in pruner.blocks:
+    for block in pruner.matrix_blocks:
         hard = pruner.method.hard(block).to(sums.dtype, copy=True)
         sums += torch.stack([torch.dist(pruner.method.effective(block), hard), hard.norm()]) ** 2
     distance, norm = pruner.shards.add(sums).sqrt().tolist()

@@ -30,7 +30,7 @@ class Tally:
         # Blocks are numbered end to end. A table leads from there to a layer, and a place in it.
         self._bases: dict[Block, int] = {}
         table, base = [], 0
-        for block in pruner.blocks:
+        for block in pruner.matrix_blocks:
             self._bases[block] = base
             for piece in block.pieces:
                 own = maps[number := index[pruner.layers[piece.layer].name]]

@@ -64,12 +64,26 @@ CASES = {name: (method, {}, False) for name, method in METHODS.items()} | {
     "ties": (PDPCallback, {}, True),
     "ties, uniform": (PDPCallback, {"allocation": "erk"}, True),
 }
+PATTERN_CASES = {
+    "2:4": (PDPCallback, {"sparsity": 0.5, "pattern": "2:4"}, False),
+    "1x4": (PDPCallback, {"pattern": "1x4"}, False),
+    "1x4, ties": (PDPCallback, {"pattern": "1x4"}, True),
+    "channel": (PDPCallback, {"sparsity": 0.4, "pattern": "channel"}, False),
+}
+
+
+def cases(kind):
+    return [*CASES, *(case for case in PATTERN_CASES if (kind, case) != ("fsdp", "channel"))]
 
 
 def run(case, *callbacks, ranks=1, **options):
-    method, arguments, ties = CASES[case]
+    method, arguments, ties = (CASES | PATTERN_CASES)[case]
     folder = tempfile.mkdtemp(dir=".")
-    log, callback, seen = Recorder(), timed(method, 0.8, **arguments, record=folder), {}
+    log, callback, seen = (
+        Recorder(),
+        timed(method, **{"sparsity": 0.8} | arguments, record=folder),
+        {},
+    )
 
     def look(trainer, model):
         seen["val_loss"] = trainer.callback_metrics["val_loss"].item()
@@ -140,11 +154,13 @@ def main(kind, accelerator):
 
     torch.set_num_threads(1)
     results = {}
-    for case in CASES:
-        saver = ModelCheckpoint(case, "{step}", save_top_k=-1, every_n_epochs=2)
+    for case in cases(kind):
+        saver = ModelCheckpoint(
+            folder := case.replace(":", " of "), "{step}", save_top_k=-1, every_n_epochs=2
+        )
         results[case] = run(case, saver, ranks=2, **options())
-        if case in METHODS:
-            path = f"{case}/step=8.ckpt"
+        if case in METHODS or case in PATTERN_CASES:
+            path = f"{folder}/step=8.ckpt"
             results[case, "resumed"] = run(case, ranks=2, ckpt_path=path, **options())
     savers = (
         ModelCheckpoint("one file", "{step}", save_top_k=-1),
@@ -157,6 +173,10 @@ def main(kind, accelerator):
             run("pdp", ranks=2, **options(data_parallel_size=1, tensor_parallel_size=2))
         except ValueError as error:
             results["tensor parallel"] = str(error)
+        try:
+            run("channel", ranks=2, **options())
+        except ValueError as error:
+            results["channel"] = str(error)
     torch.save(results, f"rank{_rank(2)}.pt")
 
 

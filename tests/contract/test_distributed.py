@@ -24,9 +24,9 @@ def launch(kind, accelerator):
     return load("rank0.pt"), load("rank1.pt")
 
 
-def assert_same_run(left, right, tolerance, first_step=0):
+def assert_same_run(left, right, tolerance, first_step=0, count=728):
     assert_same(left["weights"], right["weights"], tolerance)
-    assert zeros(left["weights"]) == zeros(right["weights"]) == 728
+    assert zeros(left["weights"]) == zeros(right["weights"]) == count
     assert left["flips"] == right["flips"]
     assert left["val_loss"] == pytest.approx(right["val_loss"], rel=1e-6)
     later = [row for row in right["rows"] if row["step"] >= first_step]
@@ -38,15 +38,17 @@ def test_two_ranks_equal_one_process(kind, accelerator):
     if (kind, accelerator) == ("fsdp", "cpu") and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot run FSDP2 on a CPU")
     first, second = launch(kind, accelerator)
-    alone = {case: ranks.run(case, accelerator=accelerator) for case in ranks.CASES}
-    for case in ranks.CASES:
-        assert_same_run(first[case], second[case], 0)
-        assert_same_run(first[case], alone[case], 1e-8)
+    alone = {case: ranks.run(case, accelerator=accelerator) for case in ranks.cases(kind)}
+    for case in alone:
+        # Only layers of 12 and 20 inputs take groups of 4. Channels are counted by their rows.
+        count = {"2:4": 200, "1x4": 320, "1x4, ties": 320, "channel": 360}.get(case, 728)
+        assert_same_run(first[case], second[case], 0, count=count)
+        assert_same_run(first[case], alone[case], 1e-8, count=count)
         assert_same(first[case]["record"], alone[case]["record"], 1e-6)
         assert "record" not in second[case]
-    for case in METHODS:
-        assert_same_run(first[case, "resumed"], first[case], 0, first_step=8)
-        assert_same(first[case, "resumed"]["record"], first[case]["record"])
+        if case in METHODS or case in ranks.PATTERN_CASES:
+            assert_same_run(first[case, "resumed"], first[case], 0, first_step=8, count=count)
+            assert_same(first[case, "resumed"]["record"], first[case]["record"])
 
     saved = load("one file/step=8.ckpt")["state_dict"]
     assert 0 < zeros(saved) < 728
@@ -58,6 +60,7 @@ def test_two_ranks_equal_one_process(kind, accelerator):
         assert_same(load("joined.ckpt")["state_dict"], saved)
         assert first["footprint"] == second["footprint"] == {"sent": 2048, "stored": 60_000}
         assert "does not support tensor parallelism" in first["tensor parallel"]
+        assert '"channel" does not support FSDP2' in first["channel"]
 
 
 def test_ddp_spawn(method, accelerator):

@@ -1,0 +1,11 @@
+# N:M has a sparsity of its own. The one below is the share of the channels.
+task: fashion-mnist
+sparsity: [0.5]
+methods: [dense, pdp@2:4, magnitude@2:4, pdp@1:4, magnitude@1:4, pdp@channel, magnitude@channel]
+method_args:
+  pdp@2:4: {pattern: "2:4"}
+  magnitude@2:4: {pattern: "2:4"}
+  pdp@1:4: {pattern: "1:4"}
+  magnitude@1:4: {pattern: "1:4"}
+  pdp@channel: {pattern: channel}
+  magnitude@channel: {pattern: channel}

@@ -1,0 +1,113 @@
+"""Gives layers smaller tensors, and keeps their attributes in step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from pdp_lightning._channels.ties import Slices, Tie
+from pdp_lightning._engine.blocks import Array
+from pdp_lightning._engine.layers import has_matrix, input_axis, plain_name
+
+Removal = Sequence[tuple[Tie, Array]]
+"""Ties, each with a flag for every channel that goes."""
+
+
+def is_resizable(module: nn.Module) -> bool:
+    return has_matrix(module) or isinstance(module, _NormBase | nn.PReLU)
+
+
+class Anatomy:
+    """A model's tensors, by their plain names."""
+
+    def __init__(self, model: nn.Module) -> None:
+        named = list(model.named_modules(remove_duplicate=False))
+        self._modules: dict[str, Any] = {plain_name(name): module for name, module in named}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return getattr(*self.place(name))
+
+    def place(self, name: str) -> tuple[Any, str]:
+        path, _, attribute = plain_name(name).rpartition(".")
+        return self._modules[path], attribute
+
+    def dead(self, tie: Tie, slices: Sequence[Slices]) -> Array:
+        """The tie's channels that are zero in all of `slices`."""
+        alive = np.zeros(tie.width + 1, bool)
+        for own in slices:
+            rows = self[own.name].movedim(own.axis, 0).reshape(len(own.channels), -1)
+            alive[np.array(own.channels)[(rows != 0).any(1).cpu().numpy()]] = True
+        return ~alive[:-1]
+
+    def zeroed(self, removal: Removal) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for (name, axis), gone in _places(removal, with_readers=False).items():
+            tensor = self[name].detach()
+            tensors[name] = tensor.index_fill(axis, _indices(gone, tensor), 0)
+        return tensors
+
+    def without(self, removal: Removal) -> dict[str, Tensor]:
+        tensors: dict[str, Tensor] = {}
+        for (name, axis), gone in _places(removal, with_readers=True).items():
+            tensor = tensors.get(name, self[name].detach())
+            tensors[name] = tensor.index_select(axis, _indices(~gone, tensor))
+        return tensors
+
+    def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            module, attribute = self.place(name)
+            old = getattr(module, attribute)
+            if old.ndim == 4 and not old.is_contiguous() and old.stride(1) == 1:
+                tensor = tensor.contiguous(memory_format=torch.channels_last)
+            if isinstance(old, nn.Parameter):
+                tensor = nn.Parameter(tensor, old.requires_grad)
+            setattr(module, attribute, tensor)
+            if attribute == "weight" and tensor.shape != old.shape:
+                _describe(module)
+
+    @contextmanager
+    def trying(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        before = {name: self[name].detach() for name in tensors}
+        self.replace(tensors)
+        try:
+            yield
+        finally:
+            self.replace(before)
+
+
+def _places(removal: Removal, with_readers: bool) -> dict[tuple[str, int], Array]:
+    """For an axis of a tensor, the indices that go. After a concatenation, ties share one."""
+    places: dict[tuple[str, int], Array] = {}
+    for tie, gone in removal:
+        for name, axis, channels in tie.masked + tie.readers * with_readers:
+            places[name, axis] = np.append(gone, False)[channels] | places.get((name, axis), False)
+    return places
+
+
+def _indices(flags: Array, like: Tensor) -> Tensor:
+    return torch.from_numpy(np.flatnonzero(flags)).to(like.device)
+
+
+def _describe(module: Any) -> None:
+    """Bring a layer's sizes into line with its weight."""
+    shape = module.weight.shape
+    if isinstance(module, _NormBase):
+        module.num_features = shape[0]
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = shape[0]
+    elif isinstance(module, nn.Linear):
+        module.out_features, module.in_features = shape
+    elif not isinstance(module, _ConvNd):
+        module.nx, module.nf = shape
+    elif module.in_channels == module.out_channels == module.groups > 1:
+        module.in_channels = module.out_channels = module.groups = shape[0]
+    else:
+        axis = input_axis(module)
+        module.in_channels, module.out_channels = shape[axis], shape[1 - axis]

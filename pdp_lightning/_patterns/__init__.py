@@ -1,0 +1,1 @@
+"""What is kept or pruned as a unit: single weights, N of M, tiles or channels."""

@@ -1,0 +1,73 @@
+"""A pattern laid over a model: what is masked, and what has to be left out."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch.optim import Optimizer
+
+from pdp_lightning._channels.ties import Tie, Wiring
+from pdp_lightning._engine.layers import Inventory, Layer, parameter_groups
+from pdp_lightning._patterns.chooser import Chooser
+from pdp_lightning._patterns.n_of_m import NOfMChooser
+from pdp_lightning._patterns.spec import NOfM, Pattern, Tile, misfit
+from pdp_lightning._patterns.units import ChannelChooser, TileChooser
+
+if TYPE_CHECKING:
+    from pdp_lightning._engine.pruner import Pruner
+
+
+@dataclass
+class Scope:
+    layers: list[Layer]
+    """The weight matrices that are pruned and counted."""
+    pattern: Pattern | None = None
+    unfit: dict[Layer, str] = field(default_factory=dict)
+    """The matrices that the pattern cannot take, each with its reason."""
+    followers: list[Layer] = field(default_factory=list)
+    """Biases and norms that are masked with their channels."""
+    ties: list[Tie] = field(default_factory=list)
+
+    @classmethod
+    def of_shapes(cls, pattern: NOfM | Tile, layers: Sequence[Layer]) -> Scope:
+        unfit = {layer: reason for layer in layers if (reason := misfit(pattern, layer))}
+        return cls([layer for layer in layers if layer not in unfit], pattern, unfit)
+
+    @classmethod
+    def of_channels(
+        cls,
+        wiring: Wiring,
+        layers: Sequence[Layer],
+        inventory: Inventory,
+        optimizers: Sequence[Optimizer],
+    ) -> Scope:
+        """Tied channels are pruned only if all their matrices are among `layers`."""
+        vectors = {layer.name: layer for layer in inventory.vectors}
+        named = vectors | {layer.name: layer for layer in layers}
+        reasons, ties = dict(wiring.reasons), []
+        for tie in wiring.ties:
+            names = [own.name for own in tie.masked]
+            if absent := [name for name in names if name not in named]:
+                reasons |= dict.fromkeys(names, f"tied to {absent[0]}, which is not pruned")
+            elif sum(any(parameter_groups([named[n] for n in names], o)) for o in optimizers) > 1:
+                reasons |= dict.fromkeys(names, "its channels are shared between optimizers")
+            else:
+                ties.append(tie)
+        masked = {own.name for tie in ties for own in tie.masked}
+        unfit = {x: reasons.get(x.name, Wiring.UNSEEN) for x in layers if x.name not in masked}
+        followers = [layer for name, layer in vectors.items() if name in masked]
+        return cls([x for x in layers if x not in unfit], None, unfit, followers, ties)
+
+    def row_multiple(self, layer: Layer) -> int:
+        """A large layer may be cut into blocks only between units."""
+        pattern = self.pattern
+        return pattern.extent(layer.input_axis)[0] if isinstance(pattern, NOfM | Tile) else 1
+
+    def chooser(self, pruner: Pruner) -> Chooser:
+        if isinstance(self.pattern, NOfM):
+            return NOfMChooser(pruner, self.pattern)
+        if isinstance(self.pattern, Tile):
+            return TileChooser(pruner, self.pattern)
+        return ChannelChooser(pruner, self.ties) if self.ties else Chooser(pruner)

@@ -1,0 +1,1 @@
+"""N:M, block and channel pruning, and what is exported from them."""

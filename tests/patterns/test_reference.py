@@ -1,0 +1,152 @@
+"""Whole runs against sorting and plain autograd, with the phases of `timed`."""
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from torch.nn.functional import cross_entropy
+from transformers.pytorch_utils import Conv1D
+
+from pdp_lightning import PDPCallback
+from pdp_lightning._engine.kernels import Kernels
+from pdp_lightning.baselines import MagnitudeCallback
+from tests.patterns.networks import Tangle, groups, tiles
+from tests.support.reference import ANNEAL, RAMP, STEPS, WARMUP, clip, lowest
+from tests.support.training import Net, assert_same, fit, loader, timed, zeros
+
+
+class Layouts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.swapped = nn.Linear(12, 24), Conv1D(48, 24)
+        self.conv = nn.Conv2d(12, 24, 2).to(memory_format=torch.channels_last)
+        self.up, self.head = nn.ConvTranspose2d(24, 12, (1, 2)), nn.Linear(24, 6)
+        nn.init.normal_(self.swapped.weight, std=0.15)
+
+    def forward(self, inputs):
+        image = self.swapped(self.linear(inputs).tanh()).tanh().view(-1, 12, 2, 2)
+        return self.head(self.up(self.conv(image).tanh()).flatten(1))
+
+
+INPUT_AXES = {"linear": 1, "swapped": 0, "conv": 1, "up": 0, "head": 1}
+
+
+def n_of_m(kept, length):
+    def decide(params, fraction):
+        for name, axis in INPUT_AXES.items():
+            weight = params[f"net.{name}.weight"]
+            ranked = groups(weight.detach().abs(), length, axis).sort().values
+            cut = fraction * ranked[:, length - kept - 1 : length - kept + 1].mean(1)
+            cut = cut.repeat_interleave(length).view(weight.movedim(axis, -1).shape)
+            yield f"net.{name}.weight", weight**2, cut.movedim(-1, axis)
+
+    return decide
+
+
+def blocks(outputs, inputs, sparsity):
+    def decide(params, fraction):
+        found = []
+        for name, axis in INPUT_AXES.items():
+            weight = params[f"net.{name}.weight"]
+            extent = (outputs, inputs) if axis else (inputs, outputs)
+            places = tiles(torch.arange(weight.numel()).view(weight.shape), *extent)
+            found.append((name, weight, places, weight.flatten()[places].square().sum(1)))
+        count = round(fraction * round(sparsity * sum(len(own[3]) for own in found)))
+        _, cut = lowest([own[3].sqrt() for own in found], count)
+        for name, weight, places, squares in found:
+            spread = weight.new_zeros(weight.numel()).index_put((places,), squares[:, None])
+            yield f"net.{name}.weight", spread.view(weight.shape), weight.new_tensor(cut)
+
+    return decide
+
+
+def channels(params, fraction):
+    """`Tangle`'s ties, written out."""
+
+    def squares(name, axis=0):
+        return params[f"net.{name}.weight"].square().movedim(axis, 0).flatten(1).sum(1)
+
+    def cuts(own):
+        return torch.full_like(own, lowest([own.sqrt()], round(fraction * len(own) / 2))[1])
+
+    depthwise = squares("depthwise.0")
+    ties = {
+        "stem": squares("stem.0") + squares("back.0") + depthwise[:8],
+        "inner": squares("inner.0"),
+        "side": squares("side.0") + depthwise[8:],
+        "up": squares("up", 1),
+        "hidden": squares("hidden"),
+    }
+    pairs = {name: torch.stack([own, cuts(own)]) for name, own in ties.items()}
+    pairs |= {"back": pairs["stem"], "depthwise": torch.cat([pairs["stem"], pairs["side"]], 1)}
+    for name, param in params.items():
+        if (layer := name.split(".")[1]) in pairs:
+            shape = [1] * param.ndim
+            shape[name == "net.up.weight"] = -1
+            yield name, pairs[layer][0].view(shape), pairs[layer][1].view(shape).detach()
+
+
+def train(model, decide, soft, tau=None):
+    params, optimizer = dict(model.named_parameters()), model.configure_optimizers()
+
+    def masked(step, soft):
+        fraction = 1 - (1 - clip((step - WARMUP) / RAMP)) ** 3
+        relative = 0.3 / 300 ** clip((step - WARMUP - RAMP) / ANNEAL)
+        shown = {}
+        for name, squares, cut in decide(params, fraction):
+            logits = (squares - cut**2) / (tau or relative * cut.where(cut > 0, 1) ** 2)
+            shown[name] = params[name] * (logits.sigmoid() if soft else logits > 0).where(
+                cut > 0, 1
+            )
+        return shown
+
+    for step, (inputs, labels) in enumerate(list(loader(dtype=torch.float64)) * (STEPS // 8)):
+        optimizer.zero_grad()
+        cross_entropy(functional_call(model, masked(step, soft), inputs), labels).backward()
+        optimizer.step()
+    return model.state_dict() | masked(STEPS, soft=False)
+
+
+CASES = {
+    "2:4": (Layouts, n_of_m(2, 4), 0.5),
+    "1:4": (Layouts, n_of_m(1, 4), 0.75),
+    "5:6": (Layouts, n_of_m(5, 6), 1 / 6),
+    "2x3": (Layouts, blocks(2, 3, 0.4), 0.4),
+    "channel": (Tangle, channels, 0.5),
+}
+
+
+def compare(pattern, method, accelerator="cpu", **options):
+    build, decide, sparsity = CASES[pattern]
+    expected = train(Net(build).double(), decide, method is PDPCallback, options.get("tau"))
+    model = fit(
+        timed(method, sparsity, pattern=pattern, **options),
+        model=Net(build).double(),
+        data=loader(dtype=torch.float64),
+        precision="64-true",
+        accelerator=accelerator,
+    )
+    assert zeros(model) == zeros(expected) > 500
+    assert_same(model, expected, 1e-7)
+
+
+@pytest.mark.usefixtures("any_kernels")
+@pytest.mark.parametrize("pattern", CASES)
+def test_pdp(pattern, accelerator):
+    compare(pattern, PDPCallback, accelerator)
+
+
+@pytest.mark.parametrize("pattern", CASES)
+def test_magnitude(pattern, accelerator):
+    compare(pattern, MagnitudeCallback, accelerator, update_every=1)
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "2x3", "channel"])
+def test_a_fixed_tau(pattern):
+    compare(pattern, PDPCallback, tau=0.01)
+
+
+@pytest.mark.gpu
+def test_fused_groups(use_kernels):
+    use_kernels(Kernels, Kernels.block_size, fuse=True)
+    compare("2:4", PDPCallback, "cuda")
