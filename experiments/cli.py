@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,6 +15,8 @@ from pdp_lightning.experiments.task import SetupError
 
 _OPTIONAL = {
     "jsonargparse",
+    "onnxruntime",
+    "onnxscript",
     "platformdirs",
     "plotly",
     "sklearn",
@@ -25,7 +28,9 @@ _OPTIONAL = {
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    parser = argparse.ArgumentParser(prog="pdp", description="Compare and time pruning methods.")
+    parser = argparse.ArgumentParser(
+        prog="pdp", description="Compare pruning methods, and ship models."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     for name, function in _COMMANDS.items():
         commands.add_parser(name, help=function.__doc__)
@@ -112,11 +117,43 @@ def _bench(arguments: list[str]) -> None:
     measure(**vars(bench.parse_args(arguments)))
 
 
+def _inspect(arguments: list[str]) -> None:
+    """print a checkpoint's sparsity by layer, its patterns and its size"""
+    from pdp_lightning.experiments.deploy.inspection import inspect
+
+    parser = argparse.ArgumentParser(prog="pdp inspect", description=_inspect.__doc__)
+    parser.add_argument("checkpoint", type=Path, help="or a state dict, or a sparse file")
+    inspect(**vars(parser.parse_args(arguments)))
+
+
+def _export(arguments: list[str]) -> None:
+    """turn a checkpoint into a sparse file, an ONNX model or a torch.export program"""
+    from pdp_lightning.experiments.deploy.export import export
+
+    parser = argparse.ArgumentParser(prog="pdp export", description=_export.__doc__)
+    parser.add_argument("checkpoint", type=Path, help="or a state dict, or a sparse file")
+    parser.add_argument("out", type=Path, help="ends in .safetensors, .onnx or .pt2")
+    parser.add_argument(
+        "--model",
+        metavar="MODULE:CALLABLE",
+        help="builds the model; needed to remove channels, and for .onnx and .pt2",
+    )
+    parser.add_argument(
+        "--input",
+        type=_shape,
+        metavar="SHAPE",
+        help="of one example, such as 3x32x32 (default: the model's example_input_array)",
+    )
+    export(**vars(parser.parse_args(arguments)))
+
+
 _COMMANDS: dict[str, Callable[[list[str]], None]] = {
     "compare": _compare,
     "report": _report,
     "workspace": _workspace,
     "bench": _bench,
+    "inspect": _inspect,
+    "export": _export,
 }
 
 
@@ -130,6 +167,13 @@ def _ratio(text: str) -> float:
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
     return float(value)
+
+
+def _shape(text: str) -> list[int]:
+    return [
+        _count(side)
+        for side in re.split(r"[x\N{MULTIPLICATION SIGN},\s]+", text.lower().strip(" ,()[]"))
+    ]
 
 
 def _count(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Tasks and methods, found by name: a bundled one, or `module:callable`."""
+"""Tasks, methods and models, found by name: a bundled one, or `module:callable`."""
 
 from __future__ import annotations
 
@@ -59,6 +59,10 @@ def find_method(name: str) -> Factory:
     return _users(name, "method", NAMES)
 
 
+def find_model(name: str) -> Factory:
+    return _users(name, "model", [])
+
+
 @contextmanager
 def importing_from_here() -> Iterator[None]:
     """Find modules in the working directory, as `python -m` does and a console script does not."""
@@ -72,9 +76,10 @@ def importing_from_here() -> Iterator[None]:
 def _users(name: str, kind: str, bundled: list[str]) -> Factory:
     module, _, attribute = name.partition(":")
     if not all(part.isidentifier() for part in f"{module}.{attribute}".split(".")):
+        choose = f"Choose from {', '.join(bundled)}, or name your own" if bundled else "Name it"
         raise SetupError(
-            f"{name!r} is no {kind}. Choose from {', '.join(bundled)}, or name your own as "
-            "module:callable, such as my_file:build for `build` in my_file.py."
+            f"{name!r} is no {kind}. {choose} as module:callable, such as my_file:build for "
+            "`build` in my_file.py."
         )
     try:
         __import__(module)

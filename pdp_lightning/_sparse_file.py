@@ -26,6 +26,10 @@ VERSION = 1
 def save_sparse(model: nn.Module | Mapping[str, Tensor], path: str | PathLike[str]) -> None:
     """Save a model's state dict without its zeros. `load_sparse` returns it bit for bit."""
     state = model.state_dict() if isinstance(model, nn.Module) else model
+    write_atomically(Path(path), encode_sparse(state))
+
+
+def encode_sparse(state: Mapping[str, Tensor]) -> bytes:
     entries: list[dict[str, Any]] = []
     arrays: dict[str, Array] = {}
     names: dict[str, int] = {}
@@ -45,7 +49,7 @@ def save_sparse(model: nn.Module | Mapping[str, Tensor], path: str | PathLike[st
         "tensors": json.dumps(entries, separators=(",", ":")),
         "names": json.dumps(names, separators=(",", ":")),
     }
-    write_atomically(Path(path), safetensors.numpy.save(arrays, metadata))
+    return safetensors.numpy.save(arrays, metadata)
 
 
 def load_sparse(path: str | PathLike[str]) -> dict[str, Tensor]:

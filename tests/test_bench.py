@@ -4,15 +4,17 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import ResNetConfig, ResNetForImageClassification
 
 from pdp_lightning.experiments.bench import CONTENDERS, PARTS, report
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.cli import main
-from tests.support.training import Net, fit
+from tests.patterns.networks import assert_at_target, even
+from tests.support.training import Net, fit, on
 
 
-@pytest.mark.parametrize("name", CONTENDERS)
+@pytest.mark.parametrize("name", [name for name in CONTENDERS if "@" not in name])
 def test_every_contender_trains_at_the_target_from_its_first_step(name):
     class Watched(Net):
         def training_step(self, batch, batch_idx):
@@ -25,6 +27,29 @@ def test_every_contender_trains_at_the_target_from_its_first_step(name):
     fit(*make_callbacks(name, model, 0.9), model=model, max_steps=3)
     # A warm soft mask hides less than a hard one.
     assert min(shares) > (0.1 if name == "pdp" else 0.88)
+
+
+@pytest.mark.parametrize("pattern", ["2:4", "4x4", "channel"])
+def test_patterns_too(pattern):
+    def check(trainer, model):
+        assert_at_target(model, pattern)
+
+    model = Net(even)
+    fit(*make_callbacks(f"pdp@{pattern}", model, 0.5), on(train_batch_end=check), model=model)
+
+
+def test_the_shrunk_resnet_is_the_one_of_half_the_width(capsys):
+    config = ResNetConfig(
+        embedding_size=32,
+        hidden_sizes=[32, 64, 128, 256],
+        depths=[2] * 4,
+        layer_type="basic",
+        num_labels=1000,
+    )
+    narrow = ResNetForImageClassification(config).num_parameters()
+    main(["bench", "--only", "shrunk", "--rounds", "1"])
+    printed = capsys.readouterr().out
+    assert (printed.count("11,689,512"), printed.count(f"{narrow:,}")) == (3, 1)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ from lightning.pytorch.callbacks import ModelPruning
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from pdp_lightning import PDPCallback
 from pdp_lightning._engine.layers import take_inventory
 from pdp_lightning.experiments.methods import CALLBACKS, DENSE
 
@@ -18,6 +19,10 @@ from pdp_lightning.experiments.methods import CALLBACKS, DENSE
 def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
     if name == DENSE:
         return []
+    if pattern := name.partition("@")[2]:
+        return [
+            PDPCallback(None if ":" in pattern else sparsity, pattern=pattern, warmup=0, ramp=0)
+        ]
     if name in CALLBACKS:
         # A method that may keep its mask for some steps chooses one at every step, like PDP.
         periodic = "update_every" in inspect.signature(CALLBACKS[name]).parameters

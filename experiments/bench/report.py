@@ -17,6 +17,8 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from pdp_lightning import threshold
+from pdp_lightning._engine.blocks import Array
+from pdp_lightning.experiments.bench.inference import IMAGE, resnets
 from pdp_lightning.experiments.bench.worker import Turn, start_worker
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.methods import DENSE
@@ -25,6 +27,7 @@ _THRESHOLD_WEIGHTS = 50_257 * 768
 _SCALING_DEPTHS = (4, 40)
 _SCALING_WIDTH = 1024
 _ENDURANCE_STEPS = 10_000
+_INFERENCE_BATCHES = (1, 16)
 
 
 def bench(
@@ -66,6 +69,8 @@ class Bench:
         rows, dense_turns = [], []
         with start(DENSE, turns=(rounds + 1) * len(self.contenders)) as dense:
             for name in self.contenders:
+                if name == "pdp@channel" and not workload.has_channels:
+                    continue
                 with start(name, turns=rounds) as worker:
                     base, own = [dense.turn()], []
                     for _ in range(rounds):
@@ -129,6 +134,31 @@ class Bench:
         ]
         headers = ["steps", "step / early", "step ms", "in hooks ms", "peak MiB"]
         return _table(f"PDP over {_ENDURANCE_STEPS:,} steps", headers, rows)
+
+    def shrunk(self) -> Table:
+        """Inference. The models take turns in one process, so that they meet the same noise."""
+        models = {name: model.to(self.device) for name, model in resnets().items()}
+        batches = [torch.randn(size, *IMAGE, device=self.device) for size in _INFERENCE_BATCHES]
+        times = [self._latencies(list(models.values()), images) for images in batches]
+        rows = [
+            [
+                name,
+                f"{sum(param.numel() for param in model.parameters()):,}",
+                *(_ms(median(own[:, index])) for own in times),
+                *(f"{median(own[:, 0] / own[:, index]):.2f}" for own in times),
+            ]
+            for index, (name, model) in enumerate(models.items())
+        ]
+        figures = [f"{own}, batch {n}" for own in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
+        return _table("ResNet18 inference, 224x224 images", ["model", "parameters", *figures], rows)
+
+    @torch.inference_mode()
+    def _latencies(self, models: Sequence[torch.nn.Module], images: torch.Tensor) -> Array:
+        def seconds(model: torch.nn.Module) -> float:
+            return _timed(lambda: model(images).logits.sum().item())[0]
+
+        rounds = [[seconds(model) for model in models] for _ in range(1 + (self.rounds or 21))]
+        return np.array(rounds[1:])
 
 
 def _costs(turns: Sequence[Turn]) -> list[str]:

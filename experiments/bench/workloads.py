@@ -37,6 +37,8 @@ class Workload:
     """Takes whether the batch should be large enough to fill a GPU."""
     steps_per_turn: int
     rounds: int
+    has_channels: bool = False
+    """Whether any of its channels can be removed."""
 
 
 def gpt(large: bool) -> tuple[Training, Batch]:
@@ -76,10 +78,14 @@ def stack(large: bool, depth: int, width: int, batch: int) -> tuple[Training, Ba
 
 
 WORKLOADS = {
-    "gpt": Workload("distilgpt2 shape, AdamW", gpt, 1, 7),
-    "resnet": Workload("ResNet18, 32x32 images, SGD", partial(resnet, strided=False), 1, 7),
+    "gpt": Workload("distilgpt2 shape, AdamW", gpt, 1, 7, True),
+    "resnet": Workload("ResNet18, 32x32 images, SGD", partial(resnet, strided=False), 1, 7, True),
     "resnet-strided": Workload(
-        "ResNet18 with ImageNet's stem, 32x32 images, SGD", partial(resnet, strided=True), 1, 15
+        "ResNet18 with ImageNet's stem, 32x32 images, SGD",
+        partial(resnet, strided=True),
+        1,
+        15,
+        True,
     ),
     "layers": Workload(
         "400 layers of 64x64, AdamW", partial(stack, depth=400, width=64, batch=128), 10, 15

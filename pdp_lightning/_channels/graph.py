@@ -42,7 +42,9 @@ class _Conv1DChannels(tp.BasePruningFunc):
 class _AxesFromTheFront(TorchFunctionMode):
     """The graph takes any negative axis of a `cat` for channels, and fails on a KV cache's -2."""
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function is torch.cat and args and (axis := kwargs.get("dim", (*args, 0)[1])) < -1:
             return torch.cat(args[0], axis + max(part.ndim for part in args[0]))

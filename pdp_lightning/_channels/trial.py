@@ -98,7 +98,7 @@ def copy_of(model: nn.Module, substitutes: Mapping[int, object]) -> Any:
         # Lightning puts compiled methods on the instance, and those would run the original.
         for name in ("forward", "training_step", "validation_step", "test_step", "predict_step"):
             vars(twin).pop(name, None)
-        twin._compiler_ctx = None
+        vars(twin)["_compiler_ctx"] = None
     return twin
 
 

@@ -193,6 +193,7 @@ class Pruner:
                 layer.name: {
                     "names": list(layer.names),
                     "shape": list(layer.param.shape),
+                    "input_axis": layer.input_axis,
                     "tensors": dict(self.storage.tensors[index]),
                     "numbers": numbers[index] if index < len(numbers) else {},
                 }
@@ -221,8 +222,9 @@ class Pruner:
             self.chooser.restart()
             self.plan, self.fraction = self.plan.restarted(self.position, self.clock.total), 0.0
         else:
+            roots = self.chooser.roots.tolist()
             for name in ("start", "final"):
-                getattr(self.allocation, name)[:] = [numbers[n][name] for n in self.chooser.roots]
+                getattr(self.allocation, name)[:] = [numbers[n][name] for n in roots]
         self.chooser.measure(self.fraction)
         self.method.prepare()
         self.views.absorb_edits(self.blocks)

@@ -160,7 +160,7 @@ def mobilenet(hf):
         (gpt2, "mlp.c_fc"),
         (bert, "intermediate.dense"),
         (resnet, "normalization"),
-        (vit, "intermediate.dense"),
+        (vit, "mlp.fc1"),
         (mobilenet, "conv"),
     ],
 )

@@ -1,0 +1,143 @@
+"""`pdp inspect` and `pdp export`, on checkpoints of real runs."""
+
+from argparse import Namespace
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from pdp_lightning import PDPCallback, load_shrunk, load_sparse
+from tests.patterns.networks import Tangle, even
+from tests.support.commands import pdp, refused
+from tests.support.training import Net, assert_same, fit
+
+INPUTS = torch.randn(7, 12, generator=torch.Generator().manual_seed(0))
+
+
+def tangle():
+    return Net(Tangle, seed=1)
+
+
+class Wide(Net):
+    def __init__(self, width):
+        super().__init__(lambda: nn.Sequential(nn.Linear(12, width), nn.ReLU(), Conv1D(5, width)))
+        self.save_hyperparameters()
+        self.example_input_array = {"inputs": torch.ones(2, 12)}
+
+
+class Noisy(Wide):
+    def forward(self, inputs):
+        return self.net(inputs) + torch.randn(5)
+
+
+def train(model, *args, **options):
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1)
+    return fit(PDPCallback(*args, **options), saver, model=model).eval()
+
+
+def inspect(path, capsys):
+    capsys.readouterr()
+    pdp(f"inspect {path}")
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "onnx", "pt2"])
+def test_a_channel_checkpoint_is_shrunk_and_takes_any_batch(suffix, capsys):
+    model, out = train(Net(Tangle), 0.5, pattern="channel"), f"new/small.{suffix}"
+    pdp(f"export step=40.ckpt {out} --model {__name__}:tangle --input 12")
+    assert "Removed the pruned channels" in capsys.readouterr().out
+    if suffix == "onnx":
+        [outputs] = onnxruntime.InferenceSession(out).run(None, {"inputs": INPUTS.numpy()})
+    else:
+        small = (
+            torch.export.load(out).module()
+            if suffix == "pt2"
+            else load_shrunk(tangle(), load_sparse(out)).eval()
+        )
+        assert small.state_dict()["net.hidden.weight"].shape == (8, 36)
+        outputs = small(INPUTS)
+    torch.testing.assert_close(torch.as_tensor(outputs), model(INPUTS))
+
+
+def test_a_class_gets_its_hyperparameters_and_gives_its_example():
+    model = train(Wide(16), pattern="2:4")
+    pdp(f"export step=40.ckpt model.pt2 --model {__name__}:Wide")
+    exported = torch.export.load("model.pt2").module()
+    assert_same(dict(exported.state_dict()), dict(model.state_dict()))
+    torch.testing.assert_close(exported(inputs=INPUTS), model(INPUTS))
+
+
+def test_a_sparse_file_needs_no_code(capsys):
+    model = train(Net(), 0.9)
+    pdp("export step=40.ckpt model.safetensors")
+    assert_same(load_sparse("model.safetensors"), model)
+    assert "all layers 900 90.00%" in inspect("model.safetensors", capsys)
+
+
+def test_what_is_unfinished_is_said(capsys):
+    train(Net(even), 0.5, pattern="channel", warmup=0.3)
+    for step, words in ((8, "is dense"), (24, "before pruning had finished"), (40, "as zeros")):
+        pdp(f"export step={step}.ckpt model.safetensors")
+        assert words in capsys.readouterr().out.splitlines()[-1]
+
+
+def test_inspect_knows_the_input_axis_and_counts_for_itself(capsys):
+    model = train(Wide(16), pattern="2:4", exclude="net.0")
+    lines = inspect("step=40.ckpt", capsys)
+    assert "net.0.weight 16x12 192 0.00% dense" in lines
+    assert "net.2.weight 16x5 80 50.00% 2:4" in lines
+    assert {"prunable layers 80 50.00%", "all layers 272 14.71%"} < set(lines)
+    assert "Weights, dense: 1.2 kB" in lines
+    weight = model.net[2].weight.detach()
+    torch.save({"[red]a": weight, "tied": weight, "b": torch.eye(3)}, "plain.pt")
+    lines = inspect("plain.pt", capsys)
+    assert "[red]a 16x5 80 50.00% 2:4 if transposed" in lines
+    assert {"b 3x3 9 66.67% unstructured", "all layers 89 51.69%"} < set(lines)
+
+
+@pytest.mark.parametrize("command", ["inspect {}", "export {} out.safetensors"])
+def test_files_that_are_refused(command, capsys):
+    class Payload:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    torch.save({"state_dict": {"a": INPUTS}, "extra": [Namespace(), Payload()]}, "objects.ckpt")
+    torch.save([1, 2], "list.pt")
+    newer = {"callbacks": {"own": {"format": "pdp-lightning", "version": 99}}}
+    torch.save({"state_dict": {"a": INPUTS}} | newer, "newer.ckpt")
+    Path("cut.ckpt").write_bytes(Path("newer.ckpt").read_bytes()[:500])
+    Path("empty.safetensors").touch()
+    for name, words in {
+        "absent.ckpt": "is no file",
+        "objects.ckpt": "never unpickled",
+        "list.pt": "holds no weights",
+        "newer.ckpt": "Upgrade",
+        "cut.ckpt": "is damaged",
+        "empty.safetensors": "is damaged",
+    }.items():
+        assert words in refused(command.format(name), capsys)
+    assert not Path("ran").exists()
+    assert not Path("out.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("out.zip", "names no format"),
+        ("out.onnx", "holds no code"),
+        ("out.pt2 --model model.py", "Name it as module:callable"),
+        (f"out.pt2 --model {__name__}:tangle", "not from this model"),
+        (f"out.pt2 --model {__name__}:Wide --input 3x", "is no count"),
+        (f"out.pt2 --model {__name__}:Wide --input '(3, 5)'", "cannot trace"),
+        (f"out.pt2 --model {__name__}:Noisy", "does not give the model's outputs"),
+    ],
+)
+def test_a_failed_export_keeps_the_old_file(arguments, words, capsys):
+    train(Wide(16), 0.5)
+    (out := Path(arguments.split()[0])).write_text("old")
+    assert words in refused(f"export step=40.ckpt {arguments}", capsys)
+    assert out.read_text() == "old"
