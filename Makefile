@@ -11,7 +11,7 @@ bench: $(VENV)/installed
 	$(BIN)/pdp bench $(ARGS)
 
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
-RECIPES ?= fashion-mnist shakespeare sst2 tuning-fashion-mnist tuning-shakespeare ablation temperature
+RECIPES ?= fashion-mnist shakespeare sst2 patterns tuning-fashion-mnist tuning-shakespeare tuning-patterns ablation temperature
 results: $(VENV)/installed
 	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
 	$(MAKE) tables

@@ -54,7 +54,7 @@ def test_a_single_value_stands_for_a_list_of_one():
         ("--methods pdq", "Choose from dense, pdp"),
         ("--methods pdp@hot", "no entry in method_args"),
         ("--method-args '{pdq: {}}'", "Choose from"),
-        ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, allocation"),
+        ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, pattern"),
         ("--method-args '{pdp: {temperature: -1}}'", "pdp: temperature must be a positive"),
         ("--task-args.epoch 1", "Its arguments: seed, epochs"),
         ("--task mine.py", "my_file:build"),
