@@ -2,3 +2,5 @@ task: sst2
 sparsity: [0.9]
 methods: [dense, pdp, magnitude, str, optg, feather]
 seeds: [0]
+# On a CPU with no bfloat16 instructions, --trainer.precision 32-true is quicker.
+trainer: {precision: bf16-mixed}
