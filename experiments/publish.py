@@ -69,7 +69,9 @@ def _settings(*studies: Study) -> str:
     recipe = studies[0][0]
     headers = ["run", "arguments"]
     for own, summary in studies:
-        headers += [f"{own.task} {own.sparsity[0]:.0%}, {summary.metric}", "gap"]
+        targets = {result.target for result in summary.results}
+        target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
+        headers += [f"{own.task}{target}, {summary.metric}", "gap"]
     rows = []
     for label in recipe.methods:
         arguments = recipe.method_args.get(label, {})

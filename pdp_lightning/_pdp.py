@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import NamedTuple
 
 from pdp_lightning._engine.allocation import AllocationSpec
 from pdp_lightning._engine.callback import PruningCallback
 from pdp_lightning._engine.schedule import Curve, Duration, Phases, Shares
 from pdp_lightning._engine.settings import Selectors, Settings, check_positive, under_pattern
-from pdp_lightning._patterns.spec import PatternSpec, parse_pattern
+from pdp_lightning._patterns.spec import Channel, NOfM, PatternSpec, parse_pattern
 from pdp_lightning._soft_masks import soft_mask_for
 
-_SHARES = Shares(warmup=0.1, ramp=0.3, anneal=0.45)
-_TEMPERATURE = 0.3
-_FINAL_TEMPERATURE = 0.001
+
+class _Defaults(NamedTuple):
+    shares: Shares
+    temperature: float
+    final_temperature: float
+
+
+_DEFAULTS = _Defaults(Shares(warmup=0.1, ramp=0.3, anneal=0.45), 0.3, 0.001)
+_BY_PATTERN: dict[type, _Defaults] = {
+    NOfM: _DEFAULTS._replace(temperature=1.0),
+    Channel: _Defaults(Shares(warmup=0.1, ramp=0.1, anneal=0.05), 1.0, 0.1),
+}
 
 
 class PDPCallback(PruningCallback):
@@ -31,11 +41,14 @@ class PDPCallback(PruningCallback):
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
             By default "global", or "uniform" for channels.
         warmup: Dense training before the ramp. By default 10% of the run.
-        ramp: How long the sparsity takes to reach its target. By default 30% of the run.
+        ramp: How long the sparsity takes to reach its target. By default 30% of the run, or
+            10% for channels.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
-        anneal: How long the temperature falls after the ramp. By default 45% of the run.
-        temperature: tau / threshold², until the ramp ends. By default 0.3.
-        final_temperature: tau / threshold², once annealed. By default 0.001.
+        anneal: How long the temperature falls after the ramp. By default 45% of the run, or
+            5% for channels, whose mask is hard from then on.
+        temperature: tau / threshold², until the ramp ends. By default 0.3, or 1 for N:M and
+            channels.
+        final_temperature: tau / threshold², once annealed. By default 0.001, or 0.1 for channels.
         tau: A fixed, absolute temperature, in place of the three arguments above.
         include: Prune only these name globs or module types.
         exclude: Leave these name globs or module types dense.
@@ -63,12 +76,14 @@ class PDPCallback(PruningCallback):
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
+        unit = parse_pattern(pattern)
+        shares, hot, cold = _BY_PATTERN.get(type(unit), _DEFAULTS)
         if tau is None:
-            temperature = _TEMPERATURE if temperature is None else temperature
-            check_positive("temperature", temperature, _TEMPERATURE)
+            temperature = hot if temperature is None else temperature
+            check_positive("temperature", temperature, hot)
             if final_temperature is None:
-                final_temperature = min(temperature, _FINAL_TEMPERATURE)
-            check_positive("final_temperature", final_temperature, _FINAL_TEMPERATURE)
+                final_temperature = min(temperature, cold)
+            check_positive("final_temperature", final_temperature, cold)
         else:
             check_positive("tau", tau, 1e-4)
             if (temperature, final_temperature, anneal) != (None, None, None):
@@ -77,8 +92,7 @@ class PDPCallback(PruningCallback):
                     "final_temperature or anneal. Leave out either side."
                 )
         options = {"temperature": temperature, "final_temperature": final_temperature, "tau": tau}
-        phases = Phases(warmup, ramp, anneal if tau is None else 0, _SHARES)
-        unit = parse_pattern(pattern)
+        phases = Phases(warmup, ramp, anneal if tau is None else 0, shares)
         sparsity, allocation = under_pattern(unit, sparsity, allocation)
         super().__init__(
             soft_mask_for,

@@ -14,7 +14,7 @@ from pdp_lightning._engine.kernels import HostKernels, PerLayer
 from pdp_lightning._engine.method import Method, Step
 from pdp_lightning._engine.pruner import Pruner
 from pdp_lightning._patterns.n_of_m import NOfMChooser
-from pdp_lightning._patterns.spec import NOfM
+from pdp_lightning._patterns.spec import Channel, NOfM
 from pdp_lightning._patterns.units import UnitChooser
 
 # Below this, 1 / tau would overflow float32, and the mask hides nothing of consequence.
@@ -26,6 +26,8 @@ _CUTOFFS = {torch.float32: -30.0, torch.float64: -200.0}
 def soft_mask_for(pruner: Pruner, **options: Any) -> Method:
     if (pattern := pruner.settings.pattern) is None:
         return PDP(pruner, **options)
+    if isinstance(pattern, Channel):
+        return ChannelPDP(pruner, **options)
     return (GroupPDP if isinstance(pattern, NOfM) else UnitPDP)(pruner, **options)
 
 
@@ -176,6 +178,31 @@ class UnitPDP(_Annealed):
         grad.mul_(self._chooser.spread(block, self._masks, 1))
         if block.layers[0] < len(self.pruner.layers):
             grad.addcmul_(self._chooser.spread(block, self._pulls, 0), block.weight)
+
+
+class ChannelPDP(UnitPDP):
+    """Once annealed, the mask is hard, as cooling alone does not decide channels.
+
+    A BatchNorm's scale makes up for any mask above zero, and leaves the norm free to grow. So the
+    norms crowd at the threshold and rise with it as it cools, until rounding can ruin the model.
+    """
+
+    def prepare(self) -> None:
+        super().prepare()
+        self._hard = not self._fixed_tau and self.pruner.position >= self.pruner.plan.anneal_end
+
+    def effective(self, block: Block) -> Tensor:
+        return self.hard(block) if self._hard else super().effective(block)
+
+    def before_backward(self, step: Step) -> None:
+        if not self._hard:
+            super().before_backward(step)
+
+    def backward(self, block: Block, grad: Tensor) -> None:
+        (Method if self._hard else UnitPDP).backward(self, block, grad)
+
+    def temperatures(self) -> Array:
+        return super().temperatures() * (not self._hard)
 
 
 def _logits(values: Tensor, offset: Tensor, steepness: Tensor, out: Tensor | None) -> Tensor:

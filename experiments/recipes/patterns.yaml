@@ -8,4 +8,4 @@ method_args:
   pdp@1:4: {pattern: "1:4"}
   magnitude@1:4: {pattern: "1:4"}
   pdp@channel: {pattern: channel}
-  magnitude@channel: {pattern: channel}
+  magnitude@channel: {pattern: channel, warmup: 0.15, ramp: 0.6}

@@ -176,7 +176,9 @@ def test_hugging_face_models_are_pruned_and_shrunk(build, halved, accelerator):
     assert biases
     assert all(2 * len(small.get_parameter(n)) == len(net.get_parameter(n)) for n in biases)
     others = {name: value.roll(1, 0)[:3].flip(-1) for name, value in inputs.items()}
-    torch.testing.assert_close(small(**others).logits, net(**others).logits)
+    # In float32, the order of the sums shows after MobileNet's 52 layers.
+    others = {name: x.double() if x.is_floating_point() else x for name, x in others.items()}
+    torch.testing.assert_close(small.double()(**others).logits, net.double()(**others).logits)
 
 
 def test_the_feed_forward_width_of_torchs_transformer():

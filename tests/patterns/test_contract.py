@@ -85,10 +85,20 @@ def test_resuming_in_any_phase_with_the_same_logs(either, pattern, accelerator):
 @pytest.mark.parametrize("name", ["2of4", "4x4", "channel"])
 def test_checkpoints_of_format_1_resume(name):
     """The files were saved after 16 of 40 steps, and are never to be regenerated."""
-    prune = partial(timed, PDPCallback, 0.5, pattern=name.replace("of", ":"), temperature=0.3)
+    temperatures = {"temperature": 0.3, "final_temperature": 0.001}
+    prune = partial(timed, PDPCallback, 0.5, pattern=name.replace("of", ":"), **temperatures)
     path = Path(__file__).parent / "format-1" / f"{name}.ckpt"
-    resumed = fit(prune(), model=Net(even, seed=1), ckpt_path=path)
-    assert_same(resumed, fit(prune(), model=Net(even)), 1e-3)
+    half_cooled = []
+
+    def take(trainer, model):
+        if trainer.global_step == 28:
+            half_cooled.append(copy.deepcopy(model))
+
+    fit(prune(), on(train_batch_end=take), model=Net(even))
+    resumed = fit(prune(), on(train_batch_end=take), model=Net(even, seed=1), ckpt_path=path)
+    # Processors round differently, and a cold mask multiplies that some thousand times.
+    assert_same(*half_cooled, 1e-5)
+    assert_at_target(resumed, name.replace("of", ":"))
 
 
 def test_checkpoints_and_copies_are_the_validated_model(either, pattern):

@@ -86,39 +86,41 @@ def channels(params, fraction):
             yield name, pairs[layer][0].view(shape), pairs[layer][1].view(shape).detach()
 
 
-def train(model, decide, soft, tau=None):
+def train(model, decide, temperature, tau=None):
+    """`temperature` takes how far annealing has got, and gives 0 for a hard mask."""
     params, optimizer = dict(model.named_parameters()), model.configure_optimizers()
 
-    def masked(step, soft):
+    def masked(step, rounded=False):
         fraction = 1 - (1 - clip((step - WARMUP) / RAMP)) ** 3
-        relative = 0.3 / 300 ** clip((step - WARMUP - RAMP) / ANNEAL)
+        relative = temperature(clip((step - WARMUP - RAMP) / ANNEAL))
+        soft = (tau or relative) and not rounded
         shown = {}
         for name, squares, cut in decide(params, fraction):
-            logits = (squares - cut**2) / (tau or relative * cut.where(cut > 0, 1) ** 2)
-            shown[name] = params[name] * (logits.sigmoid() if soft else logits > 0).where(
-                cut > 0, 1
-            )
+            lead, width = squares - cut**2, tau or relative * cut.where(cut > 0, 1) ** 2
+            mask = (lead / width).sigmoid() if soft else lead > 0
+            shown[name] = params[name] * mask.where(cut > 0, 1)
         return shown
 
     for step, (inputs, labels) in enumerate(list(loader(dtype=torch.float64)) * (STEPS // 8)):
         optimizer.zero_grad()
-        cross_entropy(functional_call(model, masked(step, soft), inputs), labels).backward()
+        cross_entropy(functional_call(model, masked(step), inputs), labels).backward()
         optimizer.step()
-    return model.state_dict() | masked(STEPS, soft=False)
+    return model.state_dict() | masked(STEPS, rounded=True)
 
 
 CASES = {
-    "2:4": (Layouts, n_of_m(2, 4), 0.5),
-    "1:4": (Layouts, n_of_m(1, 4), 0.75),
-    "5:6": (Layouts, n_of_m(5, 6), 1 / 6),
-    "2x3": (Layouts, blocks(2, 3, 0.4), 0.4),
-    "channel": (Tangle, channels, 0.5),
+    "2:4": (Layouts, n_of_m(2, 4), 0.5, lambda cooled: 0.001**cooled),
+    "1:4": (Layouts, n_of_m(1, 4), 0.75, lambda cooled: 0.001**cooled),
+    "5:6": (Layouts, n_of_m(5, 6), 1 / 6, lambda cooled: 0.001**cooled),
+    "2x3": (Layouts, blocks(2, 3, 0.4), 0.4, lambda cooled: 0.3 / 300**cooled),
+    "channel": (Tangle, channels, 0.5, lambda cooled: 0.1**cooled * (cooled < 1)),
 }
 
 
 def compare(pattern, method, accelerator="cpu", **options):
-    build, decide, sparsity = CASES[pattern]
-    expected = train(Net(build).double(), decide, method is PDPCallback, options.get("tau"))
+    build, decide, sparsity, cooling = CASES[pattern]
+    temperature = cooling if method is PDPCallback else lambda cooled: 0
+    expected = train(Net(build).double(), decide, temperature, options.get("tau"))
     model = fit(
         timed(method, sparsity, pattern=pattern, **options),
         model=Net(build).double(),
