@@ -24,14 +24,21 @@ def resnets() -> dict[str, nn.Module]:
     def pruned(sparsity: float, pattern: str | None) -> nn.Module:
         model = Training(copy.deepcopy(dense), partial(torch.optim.SGD, lr=0))
         callback = PDPCallback(sparsity, pattern=pattern, warmup=0, ramp=0, record=False)
-        trainer = pl.Trainer(accelerator="cpu", max_steps=1, callbacks=[callback], barebones=True)
-        trainer.fit(model, iter([batch]))
+        pl.Trainer(
+            accelerator="cpu",
+            max_steps=1,
+            callbacks=[callback],
+            logger=False,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(model, iter([batch]))
         return model.network
 
     models = {
         "dense": dense,
-        "90% unstructured": pruned(0.9, None),
-        "half the channels, as zeros": (masked := pruned(0.5, "channel")),
-        "half the channels, shrunk": shrink(masked, batch["pixel_values"]),
+        "90% zeros": pruned(0.9, None),
+        "half, masked": (masked := pruned(0.5, "channel")),
+        "half, shrunk": shrink(masked, batch["pixel_values"]),
     }
     return {name: model.eval() for name, model in models.items()}

@@ -149,8 +149,9 @@ class Bench:
             ]
             for index, (name, model) in enumerate(models.items())
         ]
-        figures = [f"{own}, batch {n}" for own in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
-        return _table("ResNet18 inference, 224x224 images", ["model", "parameters", *figures], rows)
+        figures = [f"{own} {n}" for own in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
+        title = "ResNet18 and half its channels: inference on 1 and 16 images of 224x224"
+        return _table(title, ["model", "parameters", *figures], rows)
 
     @torch.inference_mode()
     def _latencies(self, models: Sequence[torch.nn.Module], images: torch.Tensor) -> Array:

@@ -61,7 +61,7 @@ class Storage:
 
         Values that are computed into this tensor need no further copy in `write`.
         """
-        flat = self._window(block).flat
+        flat = self._window(block).flat if len(block.pieces) == 1 else None
         return self._staging[block].flat if flat is None else flat
 
     def write(self, block: Block, values: Tensor) -> Tensor:
@@ -125,7 +125,8 @@ class Storage:
     def _window(self, block: Block) -> _Window:
         params = self._params[block]
         # Users may replace `.data`. A window holds the old memory, so its address is not reused.
-        places = [] if self._sharded else [(p.data_ptr(), p.stride()) for p in params]
+        plain = [] if self._sharded else params
+        places = [*map(Tensor.data_ptr, plain), *map(Tensor.stride, plain)]
         window = self._windows.get(block)
         if window is None or self._sharded or window.places != places:
             parts = [piece.of(local(p)) for piece, p in zip(block.pieces, params, strict=True)]
