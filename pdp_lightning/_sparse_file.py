@@ -102,6 +102,7 @@ def _decode(file: Any, stored: set[str], number: int, dtype: str, shape: list[in
     kind = vars(torch).get(dtype)
     if not isinstance(kind, torch.dtype):
         raise ValueError(f"this torch has no dtype {dtype!r}")
+    _require(not dtype.startswith("q"), f"tensor {number} is quantized, and has no scale")
     misfit = f"the shape {shape} of tensor {number} does not fit its data"
     _require(all(type(side) is int and side >= 0 for side in shape), misfit)
     size, values = math.prod(shape), file.get_tensor(f"{number}.values").view(f"V{kind.itemsize}")

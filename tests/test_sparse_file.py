@@ -97,6 +97,7 @@ def declaring(shape, dtype="float32"):
         (declaring([-9, -9]), "does not fit its data"),
         (declaring([9, 9], "float16"), "does not fit its data"),
         (declaring([9, 9], "load"), "no dtype 'load'"),
+        (declaring([9, 9], "qint32"), "is quantized"),
         ({"names": '{"weight": 1}'}, "is damaged"),
     ],
 )
