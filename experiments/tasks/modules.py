@@ -65,8 +65,9 @@ class Supervised(pl.LightningModule):
                 {"params": [p for p in params if p.ndim > 1], "weight_decay": own.weight_decay},
                 {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
             ]
-            # A fused step cannot follow gradient clipping under 16-mixed.
-            optimizer = torch.optim.AdamW(groups, own.lr, fused=self.device.type == "cpu")
+            # Under mixed precision, Lightning refuses to clip gradients for a fused step.
+            fused = not self.trainer.precision.endswith("mixed")
+            optimizer = torch.optim.AdamW(groups, own.lr, fused=fused)
         # OneCycleLR divides by zero if the rise is exactly one step long.
         steps = max(int(self.trainer.estimated_stepping_batches), int(2 / own.rise))
         scheduler = OneCycleLR(optimizer, own.lr, steps, pct_start=own.rise, cycle_momentum=False)

@@ -21,21 +21,22 @@ from pdp_lightning.experiments.trials import expand
 from tests.harness import files
 
 LOCAL_MODEL = "--task-args.model data/model"
+FP32 = "--trainer.precision 32"  # Many CPUs convolve very slowly in bfloat16.
 RECIPES = {
     "fashion-mnist": "",
     "shakespeare": "--task-args.context 16",
     "sst2": LOCAL_MODEL,
     "mnli-bert": LOCAL_MODEL,
-    "cifar10-resnet18": "",
-    "imagenet-resnet18": "--task-args.side 32 --task-args.workers 0",
-    "imagenet-mobilenet": "--task-args.side 64 --task-args.workers 0",
+    "cifar10-resnet18": FP32,
+    "imagenet-resnet18": f"{FP32} --task-args.side 32 --task-args.workers 0",
+    "imagenet-mobilenet": f"{FP32} --task-args.side 64 --task-args.workers 0",
     "openwebtext-gpt2": f"{LOCAL_MODEL} --task-args.context 4 --task-args.held-out 16",
 }
 
 
 def prepare(name):
     small = "--trainer.accelerator cpu --trainer.devices 1 --trainer.strategy auto "
-    small += "--trainer.precision 32 --trainer.max-steps 2 --task-args.batch-size 4 --data-dir data"
+    small += "--trainer.max-steps 2 --task-args.batch-size 4 --data-dir data"
     recipe = parse_recipe(f"--recipe {name} --methods pdp {small} {RECIPES[name]}".split())
     Path("data").mkdir()
     getattr(files, recipe.task.replace("-", "_"))(Path("data"))
