@@ -74,8 +74,11 @@ def _settings(*studies: Study) -> str:
         headers += [f"{own.task}{target}, {summary.metric}", "gap"]
     rows = []
     for label in recipe.methods:
-        arguments = recipe.method_args.get(label, {})
-        row = [label, ", ".join(f"{k}={v}" for k, v in arguments.items()) or "the defaults"]
+        # A pattern stands in the label. Here, YAML has made a number of "1:4".
+        arguments = [
+            f"{k}={v}" for k, v in recipe.method_args.get(label, {}).items() if k != "pattern"
+        ]
+        row = [label, ", ".join(arguments) or "the defaults"]
         for _, summary in studies:
             runs = [result for result in summary.results if result.label == label]
             row += (

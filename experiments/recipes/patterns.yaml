@@ -4,8 +4,8 @@ sparsity: [0.5]
 methods: [dense, pdp@2:4, magnitude@2:4, pdp@1:4, magnitude@1:4, pdp@channel, magnitude@channel]
 method_args:
   pdp@2:4: {pattern: "2:4"}
-  magnitude@2:4: {pattern: "2:4"}
+  magnitude@2:4: {pattern: "2:4", warmup: 0.3, ramp: 0.45}
   pdp@1:4: {pattern: "1:4"}
-  magnitude@1:4: {pattern: "1:4"}
+  magnitude@1:4: {pattern: "1:4", warmup: 0.3, ramp: 0.45}
   pdp@channel: {pattern: channel}
   magnitude@channel: {pattern: channel, warmup: 0.15, ramp: 0.6}
