@@ -24,7 +24,7 @@ method_args:
   pdp@1:4-3: {pattern: "1:4", temperature: 0.03}
   pdp@1:4-4: {pattern: "1:4", temperature: 1.0}
   pdp@1:4-5: {pattern: "1:4", temperature: 1.0, anneal: 0.2}
-  pdp@1:4-6: {pattern: "1:4", temperature: 3.0}
+  pdp@1:4-6: {pattern: "1:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
   magnitude@1:4-1: {pattern: "1:4", warmup: 0.15, ramp: 0.45}
   magnitude@1:4-2: {pattern: "1:4", warmup: 0.1, ramp: 0.3}
   magnitude@1:4-3: {pattern: "1:4", warmup: 0.15, ramp: 0.6}
