@@ -1,9 +1,13 @@
 # N:M has a sparsity of its own. The one below is the share of the channels.
 task: fashion-mnist
 sparsity: [0.5]
-methods: [dense, pdp@2:4, magnitude@2:4, pdp@1:4, magnitude@1:4, pdp@channel, magnitude@channel]
+methods: [
+  dense, pdp@2:4, pdp@2:4-tuned, magnitude@2:4, pdp@1:4, magnitude@1:4,
+  pdp@channel, magnitude@channel,
+]
 method_args:
   pdp@2:4: {pattern: "2:4"}
+  pdp@2:4-tuned: {pattern: "2:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
   magnitude@2:4: {pattern: "2:4", warmup: 0.3, ramp: 0.45}
   pdp@1:4: {pattern: "1:4"}
   magnitude@1:4: {pattern: "1:4", warmup: 0.3, ramp: 0.45}
