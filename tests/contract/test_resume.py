@@ -1,3 +1,4 @@
+import copy
 import os
 import signal
 import subprocess
@@ -20,6 +21,8 @@ from tests.support.training import (
     fit,
     load,
     loader,
+    matrices,
+    on,
     timed,
     zeros,
 )
@@ -165,9 +168,21 @@ def test_checkpoints_of_format_1_resume(name):
         "str": {},
     }.get(name, {"update_every": 2})
     arguments = {"allocation": "global", "warmup": 6, "ramp": 18, "schedule": "cubic"} | options
-    resumed = fit(METHODS[name](0.8, **arguments), model=Net(seed=1), ckpt_path=path)
+    half_cooled = []
+
+    def take(trainer, model):
+        if trainer.global_step == 28:
+            half_cooled.append(copy.deepcopy(model))
+
+    def run(**options):
+        return fit(METHODS[name](0.8, **arguments), on(train_batch_end=take), **options)
+
+    resumed, unbroken = run(model=Net(seed=1), ckpt_path=path), run()
+    assert_same(*half_cooled, 1e-5)
     assert zeros(resumed) == 720
-    assert_same(resumed, fit(METHODS[name](0.8, **arguments)), 1e-3)
+    assert_same(*({k: w == 0 for k, w in matrices(own).items()} for own in (resumed, unbroken)))
+    if name != "pdp":  # Processors round differently, and a cold mask multiplies that by 10⁴.
+        assert_same(resumed, unbroken, 1e-3)
 
 
 def test_pruning_can_start_from_a_checkpoint_of_dense_training(method):

@@ -122,6 +122,7 @@ def logged(*callbacks, **options):
 
 def train_until_killed(folder):
     os.chdir(folder)
+    torch.set_num_threads(1)  # As conftest does. Sums depend on the number of threads.
     dashboard.WRITING_SHARE = np.inf
     logged(
         on(

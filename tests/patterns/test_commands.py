@@ -79,7 +79,7 @@ def test_a_sparse_file_needs_no_code(capsys):
 
 
 def test_what_is_unfinished_is_said(capsys):
-    train(Net(even), 0.5, pattern="channel", warmup=0.3)
+    train(Net(even), 0.5, pattern="channel", warmup=0.3, ramp=0.45)
     for step, words in ((8, "is dense"), (24, "before pruning had finished"), (40, "as zeros")):
         pdp(f"export step={step}.ckpt model.safetensors")
         assert words in capsys.readouterr().out.splitlines()[-1]

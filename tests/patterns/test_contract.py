@@ -131,7 +131,8 @@ def test_averages(prune, pattern, averager):
     swa = partial(callbacks.StochasticWeightAveraging, 0.05, 2, annealing_epochs=1)
     averaging = swa() if averager == "swa" else averager()
     model = fit(averaging, prune(), every_epoch(), model=Watched(even), validate=True)
-    for state in (model, model.validated, load("step=40.ckpt")["state_dict"]):
+    saved = torch.load("step=40.ckpt", weights_only=False)  # Old torch pickles SWA's scheduler.
+    for state in (model, model.validated, saved["state_dict"]):
         assert_at_target(state, pattern)
 
 
