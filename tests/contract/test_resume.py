@@ -1,4 +1,3 @@
-import copy
 import os
 import signal
 import subprocess
@@ -18,11 +17,11 @@ from tests.support.training import (
     Stream,
     adamw,
     assert_same,
+    copy_at,
     fit,
     load,
     loader,
     matrices,
-    on,
     timed,
     zeros,
 )
@@ -170,12 +169,8 @@ def test_checkpoints_of_format_1_resume(name):
     arguments = {"allocation": "global", "warmup": 6, "ramp": 18, "schedule": "cubic"} | options
     half_cooled = []
 
-    def take(trainer, model):
-        if trainer.global_step == 28:
-            half_cooled.append(copy.deepcopy(model))
-
     def run(**options):
-        return fit(METHODS[name](0.8, **arguments), on(train_batch_end=take), **options)
+        return fit(METHODS[name](0.8, **arguments), copy_at(28, half_cooled), **options)
 
     resumed, unbroken = run(model=Net(seed=1), ckpt_path=path), run()
     assert_same(*half_cooled, 1e-5)

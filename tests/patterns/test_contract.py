@@ -27,6 +27,7 @@ from tests.support.training import (
     Stream,
     adamw,
     assert_same,
+    copy_at,
     fit,
     load,
     make_trainer,
@@ -89,13 +90,8 @@ def test_checkpoints_of_format_1_resume(name):
     prune = partial(timed, PDPCallback, 0.5, pattern=name.replace("of", ":"), **temperatures)
     path = Path(__file__).parent / "format-1" / f"{name}.ckpt"
     half_cooled = []
-
-    def take(trainer, model):
-        if trainer.global_step == 28:
-            half_cooled.append(copy.deepcopy(model))
-
-    fit(prune(), on(train_batch_end=take), model=Net(even))
-    resumed = fit(prune(), on(train_batch_end=take), model=Net(even, seed=1), ckpt_path=path)
+    fit(prune(), copy_at(28, half_cooled), model=Net(even))
+    resumed = fit(prune(), copy_at(28, half_cooled), model=Net(even, seed=1), ckpt_path=path)
     # Processors round differently, and a cold mask multiplies that some thousand times.
     assert_same(*half_cooled, 1e-5)
     assert_at_target(resumed, name.replace("of", ":"))

@@ -1,5 +1,7 @@
 """Small models and Trainers, and ways to look at them from outside."""
 
+import copy
+
 import lightning as L
 import torch
 from lightning.pytorch.loggers import Logger
@@ -129,6 +131,16 @@ def on(**hooks):
 
     methods = {f"on_{name}": as_method(function) for name, function in hooks.items()}
     return type("Hooks", (L.Callback,), methods)()
+
+
+def copy_at(step, copies):
+    """A callback that appends a copy of the model to `copies` after that step."""
+
+    def take(trainer, model):
+        if trainer.global_step == step:
+            copies.append(copy.deepcopy(model))
+
+    return on(train_batch_end=take)
 
 
 class Recorder(Logger):
