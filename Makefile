@@ -11,7 +11,9 @@ bench: $(VENV)/installed
 	$(BIN)/pdp bench $(ARGS)
 
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
-RECIPES ?= fashion-mnist shakespeare sst2 patterns tuning-fashion-mnist tuning-shakespeare tuning-patterns ablation temperature
+RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minilm patterns \
+	ablation-fashion-mnist ablation-shakespeare ablation temperature \
+	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns
 results: $(VENV)/installed
 	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
 	$(MAKE) tables

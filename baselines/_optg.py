@@ -1,108 +1,63 @@
 """OptG: Zhang et al., "Optimizing Gradient-driven Criteria in Network Sparsity" (2022)."""
 
-from __future__ import annotations
-
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.allocation import AllocationSpec
-from pdp_lightning._engine.blocks import Block
-from pdp_lightning._engine.callback import PruningCallback
-from pdp_lightning._engine.kernels import PerLayer
-from pdp_lightning._engine.method import Method, Step
-from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Curve, Duration, Phases, logistic
-from pdp_lightning._engine.settings import Selectors, Settings, check_interval, refuse_pattern
-from pdp_lightning._patterns.spec import PatternSpec
+from pdp_lightning._checks import check_choice, check_steps
+from pdp_lightning._methods.method import Method, Statistics, Step
+from pdp_lightning._methods.schedule import Clock, Curve, Plan, logistic
+from pdp_lightning._methods.settings import added
 
-_MOMENTUM = 0.9
+ScoreRule = Literal["sgd", "adam"]
+
+_MOMENTUM, _SECOND_MOMENT = 0.9, 0.999
 # Orders scores that are still zero by magnitude, and vanishes in any other score's rounding.
 _TIE_BREAK = 1e-20
 
 
-class OptGCallback(PruningCallback):
+@dataclass(kw_only=True)
+class OptG(Method):
     """A hard mask on the lowest of one learned score per weight.
 
     Args:
         update_every: Steps between new masks. By default a hundredth of the ramp, up to an epoch.
-
-    The other arguments are `PDPCallback`'s.
+        score_optimizer: The rule that the scores learn by: the paper's "sgd", or "adam".
     """
 
-    def __init__(
-        self,
-        sparsity: float | None = None,
-        *,
-        pattern: PatternSpec = None,
-        allocation: AllocationSpec = "global",
-        warmup: Duration | None = None,
-        ramp: Duration | None = None,
-        schedule: Curve = "sigmoid",
-        update_every: int | None = None,
-        include: Selectors | None = None,
-        exclude: Selectors | None = None,
-        keep_zeros: bool = False,
-        record: bool | str | Path = True,
-    ) -> None:
-        refuse_pattern(self, pattern)
-        check_interval("update_every", update_every)
-        super().__init__(
-            OptG,
-            Settings(
-                "OptG",
-                {"update_every": update_every},
-                sparsity,
-                allocation,
-                Phases(warmup, ramp, anneal=0),
-                schedule,
-                include,
-                exclude,
-                keep_zeros,
-                record,
-            ),
-        )
+    schedule: Curve = "sigmoid"
+    update_every: int | None = None
+    score_optimizer: ScoreRule = added("sgd", before="sgd")
 
+    signed = True
+    learned = ("score",)
 
-class OptG(Method):
-    ranks_magnitudes = False
-    per_weight = ("score", "momentum")
+    def statistics(self, layer: str, shape: Sequence[int]) -> Mapping[str, float]:
+        adaptive = {"variance": 0.0} if self.score_optimizer == "adam" else {}
+        return {"score": 0.0, "momentum": 0.0} | adaptive
 
-    def __init__(self, pruner: Pruner, update_every: int | None) -> None:
-        super().__init__(pruner)
-        self._update_every = update_every
+    def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
+        return torch.add(statistics["score"], weight.abs(), alpha=_TIE_BREAK)
 
-    def score(self, block: Block, span: slice) -> Tensor:
-        magnitudes = super().score(block, span)
-        return torch.add(block.extra["score"][span], magnitudes, alpha=_TIE_BREAK, out=magnitudes)
+    def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
+        progress = (step.position - step.plan.ramp_start) / max(step.plan.ramp_steps, 1)
+        change = statistics["momentum"].mul_(_MOMENTUM).addcmul_(grad, weight)
+        if self.score_optimizer == "adam":
+            variance = statistics["variance"].lerp_((grad * weight).square_(), 1 - _SECOND_MOMENT)
+            first, second = (
+                1 - beta ** (step.position + 1) for beta in (_MOMENTUM, _SECOND_MOMENT)
+            )
+            change = change * ((1 - _MOMENTUM) / first) / (variance / second).sqrt_().add_(1e-12)
+        statistics["score"].addcmul_(change, step.setting("lr") * logistic(progress), value=-1)
 
-    def before_backward(self, step: Step) -> None:
-        plan = self.pruner.plan
-        progress = (self.pruner.position - plan.ramp_start) / max(plan.ramp_steps, 1)
-        self._rate = PerLayer(step.setting("lr") * logistic(progress), self.kernels)
-        self._grad_scale = step.grad_scale
+    def is_due(self, previous: int, position: int, plan: Plan, clock: Clock) -> bool:
+        period = self.update_every or plan.period(masks=100, at_most=clock.per_epoch or 1000)
+        # A mask is built for the training that follows it, so none is at the end.
+        return position != clock.total and position // period > previous // period
 
-    def backward(self, block: Block, grad: Tensor) -> None:
-        variables = block.extra["score"], block.extra["momentum"]
-        learn = self.kernels.fused(_learn_scores)
-        unscaled = grad if self._grad_scale == 1 else grad / self._grad_scale
-        learn(*variables, unscaled, block.weight, self._rate.over(block))
-        super().backward(block, grad)
-
-    def is_due(self, previous: int, position: int) -> bool:
-        clock, plan = self.pruner.clock, self.pruner.plan
-        if position == clock.total:
-            return False  # A mask is built for the training that follows it.
-        period = self._update_every or plan.period(masks=100, at_most=clock.per_epoch or 1000)
-        return position // period > previous // period
-
-    def extra_parameters(self) -> int:
-        return int(self.pruner.sizes.sum())
-
-
-def _learn_scores(
-    score: Tensor, momentum: Tensor, grad: Tensor, weight: Tensor, rate: Tensor
-) -> None:
-    momentum.mul_(_MOMENTUM).addcmul_(grad, weight)
-    score.addcmul_(momentum, rate, value=-1)
+    def complete(self) -> None:
+        check_steps("update_every", self.update_every)
+        check_choice("score_optimizer", self.score_optimizer, get_args(ScoreRule))

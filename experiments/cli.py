@@ -7,11 +7,13 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
 
-from pdp_lightning._engine.settings import check_ratio
+from pdp_lightning._checks import check_ratio
 from pdp_lightning.experiments.bench import CONTENDERS, PARTS
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.quiet import quiet_lightning
-from pdp_lightning.experiments.task import SetupError
 
 _OPTIONAL = {
     "jsonargparse",
@@ -25,6 +27,9 @@ _OPTIONAL = {
     "wandb_workspaces",
 }
 
+Call = tuple[str, dict[str, Any]]
+"""A command's function as module:name, and its arguments."""
+
 
 def main(arguments: Sequence[str] | None = None) -> None:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
@@ -36,8 +41,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=function.__doc__)
     command = parser.parse_args(arguments[:1]).command
     try:
+        target, options = _COMMANDS[command](arguments[1:])
+        # Only now is torch imported, so that help and mistyped flags are answered at once.
         with quiet_lightning():
-            _COMMANDS[command](arguments[1:])
+            if resolve_name(f"{__package__}.{target}")(**options) is False:
+                sys.exit(1)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _OPTIONAL:
             raise
@@ -52,32 +60,26 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.exit(130, f"pdp {command} was interrupted.\n")
 
 
-def _compare(arguments: list[str]) -> None:
+def _compare(arguments: list[str]) -> Call:
     """train a task with every method, and compare the results"""
-    from pdp_lightning.experiments.compare import compare
     from pdp_lightning.experiments.parsing import parse_recipe
 
-    if not compare(parse_recipe(arguments)):
-        sys.exit(1)
+    return "compare:compare", {"recipe": parse_recipe(arguments)}
 
 
-def _report(arguments: list[str]) -> None:
+def _report(arguments: list[str]) -> Call:
     """build an interactive page from the flip records of any runs"""
-    from pdp_lightning.experiments.report.command import report
-
     parser = argparse.ArgumentParser(prog="pdp report", description=_report.__doc__)
     parser.add_argument("places", nargs="+", type=Path, metavar="DIR", help="searched recursively")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: DIR/report.html")
     parser.add_argument(
         "--split", choices=["test", "validation"], default="test", help="whose scores are compared"
     )
-    report(**vars(parser.parse_args(arguments)))
+    return "report.command:report", vars(parser.parse_args(arguments))
 
 
-def _workspace(arguments: list[str]) -> None:
+def _workspace(arguments: list[str]) -> Call:
     """save a view of the pruning metrics and pictures in a W&B project"""
-    from pdp_lightning.experiments.workspace import save_workspace
-
     parser = argparse.ArgumentParser(prog="pdp workspace", description=_workspace.__doc__)
     parser.add_argument("entity", help="your W&B user or team")
     parser.add_argument("project")
@@ -88,13 +90,11 @@ def _workspace(arguments: list[str]) -> None:
         metavar="NAME",
         help="your own metrics to plot (default: val/accuracy)",
     )
-    save_workspace(**vars(parser.parse_args(arguments)))
+    return "workspace:save_workspace", vars(parser.parse_args(arguments))
 
 
-def _bench(arguments: list[str]) -> None:
+def _bench(arguments: list[str]) -> Call:
     """time training steps against dense ones"""
-    from pdp_lightning.experiments.bench.report import bench as measure
-
     bench = argparse.ArgumentParser(prog="pdp bench", description=_bench.__doc__)
     bench.add_argument(
         "--only", nargs="+", choices=PARTS, default=PARTS, help="what to measure (default: all)"
@@ -114,22 +114,18 @@ def _bench(arguments: list[str]) -> None:
     bench.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: cuda where there is a GPU"
     )
-    measure(**vars(bench.parse_args(arguments)))
+    return "bench.report:bench", vars(bench.parse_args(arguments))
 
 
-def _inspect(arguments: list[str]) -> None:
+def _inspect(arguments: list[str]) -> Call:
     """print a checkpoint's sparsity by layer, its patterns and its size"""
-    from pdp_lightning.experiments.deploy.inspection import inspect
-
     parser = argparse.ArgumentParser(prog="pdp inspect", description=_inspect.__doc__)
     parser.add_argument("checkpoint", type=Path, help="or a state dict, or a sparse file")
-    inspect(**vars(parser.parse_args(arguments)))
+    return "deploy.inspection:inspect", vars(parser.parse_args(arguments))
 
 
-def _export(arguments: list[str]) -> None:
+def _export(arguments: list[str]) -> Call:
     """turn a checkpoint into a sparse file, an ONNX model or a torch.export program"""
-    from pdp_lightning.experiments.deploy.export import export
-
     parser = argparse.ArgumentParser(prog="pdp export", description=_export.__doc__)
     parser.add_argument("checkpoint", type=Path, help="or a state dict, or a sparse file")
     parser.add_argument("out", type=Path, help="ends in .safetensors, .onnx or .pt2")
@@ -144,10 +140,10 @@ def _export(arguments: list[str]) -> None:
         metavar="SHAPE",
         help="of one example, such as 3x32x32 (default: the model's example_input_array)",
     )
-    export(**vars(parser.parse_args(arguments)))
+    return "deploy.export:export", vars(parser.parse_args(arguments))
 
 
-_COMMANDS: dict[str, Callable[[list[str]], None]] = {
+_COMMANDS: dict[str, Callable[[list[str]], Call]] = {
     "compare": _compare,
     "report": _report,
     "workspace": _workspace,

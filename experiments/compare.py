@@ -14,9 +14,10 @@ from filelock import FileLock, Timeout
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from pdp_lightning._flips.dashboard import Failures
 from pdp_lightning._flips.record import FILES, Record
+from pdp_lightning._warn import Failures
 from pdp_lightning.experiments import worker
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.factories import importing_from_here
 from pdp_lightning.experiments.recipe import Recipe
 from pdp_lightning.experiments.report.build import write_report
@@ -24,7 +25,6 @@ from pdp_lightning.experiments.report.command import print_warnings
 from pdp_lightning.experiments.report.runs import Run, gather
 from pdp_lightning.experiments.results import Result, write_csv
 from pdp_lightning.experiments.summary import Summary
-from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tracking import Tracker
 from pdp_lightning.experiments.trials import Trial, expand
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.methods import CALLBACKS, NAMES
-from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tasks import TASKS
 
 
@@ -55,7 +55,7 @@ def find_task(name: str) -> Factory:
 
 def find_method(name: str) -> Factory:
     if name in CALLBACKS:
-        return Factory(name, CALLBACKS[name], bundled=True)
+        return Factory(name, resolve_name(CALLBACKS[name]), bundled=True)
     return _users(name, "method", NAMES)
 
 

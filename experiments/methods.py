@@ -1,20 +1,14 @@
 """The pruning methods by their names on the command line and in results."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
-
-from pdp_lightning import PDPCallback, RectifiedPDPCallback, baselines
-from pdp_lightning._engine.callback import PruningCallback
-
 DENSE = "dense"
-CALLBACKS: dict[str, Callable[..., PruningCallback]] = {
-    "pdp": PDPCallback,
-    "rectified": RectifiedPDPCallback,
-    "magnitude": baselines.MagnitudeCallback,
-    "str": baselines.STRCallback,
-    "optg": baselines.OptGCallback,
-    "feather": baselines.FeatherCallback,
-    "random": baselines.RandomCallback,
+CALLBACKS = {
+    "pdp": "pdp_lightning:PDPCallback",
+    "rectified": "pdp_lightning:RectifiedPDPCallback",
+    "magnitude": "pdp_lightning.baselines:MagnitudeCallback",
+    "str": "pdp_lightning.baselines:STRCallback",
+    "optg": "pdp_lightning.baselines:OptGCallback",
+    "feather": "pdp_lightning.baselines:FeatherCallback",
+    "srste": "pdp_lightning.baselines:SRSTECallback",
+    "random": "pdp_lightning.baselines:RandomCallback",
 }
 NAMES = [DENSE, *CALLBACKS]

@@ -11,8 +11,8 @@ from typing import Any
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.recipe import BUNDLED, Recipe
-from pdp_lightning.experiments.task import SetupError
 
 # Text that is no sparsity goes on to the Recipe, whose error says how to write one.
 _LISTS: dict[str, Any] = {"methods": str, "sparsity": float | str, "seeds": int}

@@ -12,11 +12,10 @@ import lightning.pytorch as pl
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.callback import PruningCallback
-from pdp_lightning._engine.layers import Layer
-from pdp_lightning._engine.shards import local
-from pdp_lightning._engine.views import View
-from pdp_lightning.experiments.task import SetupError
+from pdp_lightning._hosts.callback import PruningCallback
+from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.shards import local
+from pdp_lightning.experiments.errors import SetupError
 
 CHECKPOINT_SECONDS = 300
 
@@ -102,19 +101,19 @@ class EngineProbe(pl.Callback):
         return bool(self._soft)
 
     def on_train_batch_end(self, *args: Any, **kwargs: Any) -> None:
-        assert self._pruning._run is not None
-        pruner = self._pruning._run.pruner
-        tenth = min(9, 10 * max(pruner.position - 1, 0) // (pruner.clock.total or 1))
-        self._totals[tenth:] = [int(pruner.regrown.sum())] * (10 - tenth)
+        assert self._pruning._fit is not None
+        engine = self._pruning._fit.engine
+        tenth = min(9, 10 * max(engine.position - 1, 0) // (engine.clock.total or 1))
+        self._totals[tenth:] = [int(engine.regrown.sum())] * (10 - tenth)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        assert self._pruning._run is not None
-        pruner = self._pruning._run.pruner
-        if pruner.method.soft:
-            pruner.show_effective()
-            masked = pruner.storage.layers
+        assert self._pruning._fit is not None
+        engine = self._pruning._fit.engine
+        if engine.method.is_soft:
+            engine.show_effective()
+            masked = engine.storage.layers
             self._soft = {layer: local(layer.param).cpu().clone() for layer in masked}
-            pruner.views.show(View.HARD, pruner.blocks)
+            engine.show_hard()
 
     @contextmanager
     def soft_weights(self) -> Iterator[None]:

@@ -49,14 +49,14 @@ def _scores(*studies: Study) -> str:
     for recipe, summary in studies:
         cells, sign = summary.cells(), 1 if summary.results[0].mode == "max" else -1
         for target in recipe.sparsity:
-            runs = {label: own for (at, label), own in cells.items() if at in (0, target)}
+            rows = {label: runs for (at, label), runs in cells.items() if at in (0, target)}
             means = {
-                label: sign * np.mean([run.score(recipe.split) for run in own])
-                for label, own in runs.items()
-                if own[0].target
+                label: sign * np.mean([run.score(recipe.split) for run in runs])
+                for label, runs in rows.items()
+                if runs[0].target
             }
             if means:
-                texts = {label: summary.score(own) for label, own in runs.items()}
+                texts = {label: summary.score(runs) for label, runs in rows.items()}
                 best = max(means, key=means.__getitem__)
                 texts[best] = f"**{texts[best]}**"
                 headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
@@ -68,10 +68,10 @@ def _settings(*studies: Study) -> str:
     """A row per setting of the first recipe, and a column per task."""
     recipe = studies[0][0]
     headers = ["run", "arguments"]
-    for own, summary in studies:
+    for task_recipe, summary in studies:
         targets = {result.target for result in summary.results}
         target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
-        headers += [f"{own.task}{target}, {summary.metric}", "gap"]
+        headers += [f"{task_recipe.task}{target}, {summary.metric}", "gap"]
     rows = []
     for label in recipe.methods:
         # A pattern stands in the label. Here, YAML has made a number of "1:4".

@@ -7,14 +7,14 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning.pytorch.utilities.warnings import PossibleUserWarning
-
-from pdp_lightning._flips.advice import KINDS
-
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
     """Without this, every Trainer prints its hardware and tips between the results."""
+    from lightning.pytorch.utilities.warnings import PossibleUserWarning
+
+    from pdp_lightning._flips.advice import KINDS
+
     logger = logging.getLogger("lightning.pytorch")
     level = logger.level
     logger.setLevel(logging.WARNING)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from pdp_lightning._engine.settings import check_ratio
+from pdp_lightning._checks import check_ratio
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.methods import DENSE, NAMES
-from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tasks import TASKS
 
 BUNDLED = Path(__file__).parent / "recipes"
@@ -83,8 +83,8 @@ class Recipe:
         if self.jobs < 1:
             raise SetupError(f"jobs must be 1 or more, not {self.jobs}.")
         labels = map(_normal, self.methods)
-        self.methods = [own for label in labels for own in (NAMES if label == "all" else [label])]
-        self.method_args = {_normal(label): own for label, own in self.method_args.items()}
+        self.methods = [name for label in labels for name in (NAMES if label == "all" else [label])]
+        self.method_args = {_normal(label): args for label, args in self.method_args.items()}
         for label in self.methods:
             if "@" in label and label not in self.method_args:
                 raise SetupError(f"{label} has no entry in method_args. Add one, or drop the @.")

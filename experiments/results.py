@@ -18,8 +18,8 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
-from pdp_lightning._engine.files import write_atomically
-from pdp_lightning.experiments.task import SetupError
+from pdp_lightning._files import write_atomically
+from pdp_lightning.experiments.errors import SetupError
 
 FORMAT = "pdp-lightning result"
 VERSION = 1
@@ -74,21 +74,21 @@ class Result:
         return getattr(self.metrics, self.split(split))
 
     def row(self, split: str = "test") -> dict[str, Any]:
-        own = self.metrics
+        metrics = self.metrics
         return {
             "method": self.label,
             "seed": self.config["seed"],
             "target": self.target,
-            "sparsity": own.sparsity,
+            "sparsity": metrics.sparsity,
             "score": self.score(split),
-            "extra_parameters": own.extra_parameters,
-            "flips": own.flips,
-            "seconds": own.seconds,
+            "extra_parameters": metrics.extra_parameters,
+            "flips": metrics.flips,
+            "seconds": metrics.seconds,
             "split": self.split(split),
-            "validation": own.validation,
+            "validation": metrics.validation,
             "gap": self.gap,
-            "sparsity_all": own.sparsity_all,
-            "macs": own.macs,
+            "sparsity_all": metrics.sparsity_all,
+            "macs": metrics.macs,
             "format_version": VERSION,
         }
 

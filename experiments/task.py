@@ -8,11 +8,8 @@ from typing import Any, Literal
 
 import lightning.pytorch as pl
 
-from pdp_lightning._engine.settings import Selectors
-
-
-class SetupError(ValueError):
-    """A fault in the recipe, task or data. Every run would meet it, so the comparison stops."""
+from pdp_lightning._weights.layers import Selectors
+from pdp_lightning.experiments.errors import SetupError
 
 
 @dataclass

@@ -5,7 +5,6 @@ from __future__ import annotations
 import random
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -14,14 +13,14 @@ import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
-from pdp_lightning._engine.callback import PruningCallback
-from pdp_lightning._engine.layers import take_inventory
-from pdp_lightning._engine.settings import as_selectors
 from pdp_lightning._flips.record import FILES
+from pdp_lightning._hosts.callback import PruningCallback
+from pdp_lightning._weights.layers import take_inventory
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.macs import MacCounter
 from pdp_lightning.experiments.probes import EngineProbe, MetricCheck, Resumable, read_metric
 from pdp_lightning.experiments.results import Metrics, Result, describe_environment
-from pdp_lightning.experiments.task import SetupError, Task
+from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tracking import Tracker
 from pdp_lightning.experiments.trials import Trial
 
@@ -69,8 +68,8 @@ class Training:
         self._probe = None
         if isinstance(self.pruning, PruningCallback):
             self._probe = EngineProbe(self.pruning)
-            if self.pruning._settings.record is True:
-                self.pruning._settings = replace(self.pruning._settings, record=trial.log_dir)
+            if self.pruning._record is True:
+                self.pruning._record = trial.log_dir
 
         options = _TRAINER_DEFAULTS | task.trainer | self.config["trainer"]
         if "max_steps" in self.config["trainer"] and "max_epochs" not in self.config["trainer"]:
@@ -155,10 +154,9 @@ class Training:
     def _count(self) -> tuple[int, int, int]:
         """In the delivered model, so that no method reports on itself."""
         scope: Any = (
-            self.pruning._settings if isinstance(self.pruning, PruningCallback) else self.task
+            self.pruning._method if isinstance(self.pruning, PruningCallback) else self.task
         )
-        include = None if scope.include is None else as_selectors(scope.include)
-        inventory = take_inventory(self.task.model, include, as_selectors(scope.exclude))
+        inventory = take_inventory(self.task.model, scope.include, scope.exclude)
         layers = [layer for layer in inventory.candidates if layer.param.requires_grad]
         if isinstance(self.pruning, PruningCallback) and scope.pattern:
             fitting = self.pruning.masks()

@@ -11,13 +11,15 @@ from typing import Any
 
 import lightning.pytorch as pl
 
-from pdp_lightning._engine.callback import PruningCallback
+from pdp_lightning._hosts.callback import PruningCallback
+from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.spec import NOfM, parse_pattern
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.factories import find_method, find_task
 from pdp_lightning.experiments.methods import DENSE
 from pdp_lightning.experiments.recipe import Recipe
 from pdp_lightning.experiments.results import run_name
-from pdp_lightning.experiments.task import SetupError, Task
+from pdp_lightning.experiments.task import Task
 
 
 @dataclass(frozen=True)
@@ -71,11 +73,11 @@ class Trial:
             callback = factory.build(self.target, **arguments)
         except ValueError as error:
             raise SetupError(f"{self.label}: {error}") from error
-        if not isinstance(callback, pl.Callback):
+        if not isinstance(callback, pl.Callback | Method):
             raise SetupError(
-                f"{factory.name} returned a {type(callback).__name__}, not a Lightning Callback."
+                f"{factory.name} returned a {type(callback).__name__}, not a Method or a Callback."
             )
-        return callback
+        return callback if isinstance(callback, pl.Callback) else PruningCallback(callback)
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -108,10 +110,7 @@ class Trial:
         factory, callback = find_method(self.method), self.build_callback()
         arguments = factory.defaults() | self.recipe.method_args.get(self.label, {})
         if isinstance(callback, PruningCallback):
-            for name in ("pattern", "round_to"):  # They come back if there is a pattern.
-                arguments.pop(name, None)
-            arguments |= callback._settings.resolved()
-            arguments.pop("record", None)  # It changes no result.
+            arguments = _naming_settings(callback._method, arguments)
         return {"name": self.method, "args": arguments, "source": factory.source_digest()}
 
 
@@ -127,6 +126,21 @@ def expand(recipe: Recipe) -> list[Trial]:
         if (name := label.partition("@")[0]) != DENSE:
             find_method(name)
     return [Trial(recipe, *key) for key in keys]
+
+
+def _naming_settings(method: Method, arguments: dict[str, Any]) -> dict[str, Any]:
+    """With the default phases written out. A later setting counts only where it is in use."""
+    phases = method.phases()
+    given, shares = phases.given(), phases.shares._asdict()
+    defaults = {name: shares[name] for name, value in given.items() if value is None}
+    # Phases that are left out share the time that the given ones leave.
+    scaled = (phases.warmup, phases.ramp) != (None, None) or phases.anneal
+    settings = method.describe() | ({"shares": shares} if defaults and scaled else defaults)
+    unused = [name for name, before in method.earlier_values().items() if settings[name] == before]
+    if not method.pattern:
+        unused += ["pattern", "round_to"]
+    unused += ["record", "soft_validation"]  # They change no result.
+    return {name: value for name, value in (arguments | settings).items() if name not in unused}
 
 
 def _target(recipe: Recipe, label: str, sparsity: float) -> float:

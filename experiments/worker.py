@@ -18,9 +18,9 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.quiet import quiet_lightning
 from pdp_lightning.experiments.recipe import Recipe, TrainerSettings
-from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tracking import Tracker
 from pdp_lightning.experiments.training import NeedsProcess, run_trial
 from pdp_lightning.experiments.trials import Trial

@@ -6,9 +6,9 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
-from pdp_lightning._flips.publishing import PREFIX
-from pdp_lightning._flips.views import VIEWS
-from pdp_lightning.experiments.task import SetupError
+from pdp_lightning._flips.run_charts import VIEWS
+from pdp_lightning._hosts.media import PREFIX
+from pdp_lightning.experiments.errors import SetupError
 
 _STEP = "trainer/global_step"
 
@@ -59,7 +59,7 @@ def build_workspace(entity: str, project: str, metrics: list[str]) -> workspaces
         project=project,
         name="Pruning decisions",
         sections=[
-            workspaces.Section(name=n, panels=own, is_open=True) for n, own in sections.items()
+            workspaces.Section(name=n, panels=shown, is_open=True) for n, shown in sections.items()
         ],
         settings=workspaces.WorkspaceSettings(x_axis=_STEP),
     )

@@ -1,15 +1,46 @@
-"""Parameter-free differentiable pruning for PyTorch Lightning."""
+"""Parameter-free differentiable pruning, for PyTorch Lightning and for plain loops."""
 
-from pdp_lightning._pdp import PDPCallback
-from pdp_lightning._rectified import RectifiedPDPCallback
-from pdp_lightning._semi_structured import to_semi_structured
-from pdp_lightning._shrink import load_shrunk, shrink
-from pdp_lightning._sparse_file import load_sparse, save_sparse
-from pdp_lightning.functional import hard_mask, has_pattern, soft_mask, threshold
+from typing import TYPE_CHECKING
+
+from pdp_lightning._lazy import lazy_exports
+
+if TYPE_CHECKING:
+    from pdp_lightning._core.pruner import Pruner
+    from pdp_lightning._export.semi_structured import to_semi_structured
+    from pdp_lightning._export.shrink import load_shrunk, shrink
+    from pdp_lightning._export.sparse_file import load_sparse, save_sparse
+    from pdp_lightning._hosts.method_callbacks import PDPCallback, RectifiedPDPCallback
+    from pdp_lightning._methods.method import Method, Step
+    from pdp_lightning._methods.pdp import PDP
+    from pdp_lightning._methods.rectified import RectifiedPDP
+    from pdp_lightning._patterns.cut import Cut
+    from pdp_lightning.functional import hard_mask, has_pattern, soft_mask, threshold
+else:
+    __getattr__ = lazy_exports(
+        __name__,
+        {
+            "_core.pruner": "Pruner",
+            "_export.semi_structured": "to_semi_structured",
+            "_export.shrink": "load_shrunk shrink",
+            "_export.sparse_file": "load_sparse save_sparse",
+            "_hosts.method_callbacks": "PDPCallback RectifiedPDPCallback",
+            "_methods.method": "Method Step",
+            "_methods.pdp": "PDP",
+            "_methods.rectified": "RectifiedPDP",
+            "_patterns.cut": "Cut",
+            "functional": "hard_mask has_pattern soft_mask threshold",
+        },
+    )
 
 __all__ = [
+    "PDP",
+    "Cut",
+    "Method",
     "PDPCallback",
+    "Pruner",
+    "RectifiedPDP",
     "RectifiedPDPCallback",
+    "Step",
     "hard_mask",
     "has_pattern",
     "load_shrunk",

@@ -1,23 +1,23 @@
-"""A pruning method of your own, as a formula on the engine that runs PDP."""
+"""A pruning method of your own in a Trainer. docs/extending.md shows both ways."""
 
-from __future__ import annotations
-
+import inspect
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.allocation import AllocationSpec
-from pdp_lightning._engine.blocks import Block
-from pdp_lightning._engine.callback import PruningCallback
-from pdp_lightning._engine.kernels import PerLayer
-from pdp_lightning._engine.method import Method
-from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Curve, Duration, Phases
-from pdp_lightning._engine.settings import Selectors, Settings, refuse_pattern
-from pdp_lightning._patterns.spec import PatternSpec
+from pdp_lightning._hosts.callback import PruningCallback
+from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.schedule import Curve, Duration
+from pdp_lightning._patterns.allocation import AllocationSpec
+from pdp_lightning._patterns.chooser import SMALLEST_THRESHOLD
+from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._patterns.spec import NOfM, PatternSpec
+from pdp_lightning._weights.layers import Selectors
 
-__all__ = ["CustomCallback"]
+__all__ = ["CustomCallback", "PruningCallback"]
 
 
 class CustomCallback(PruningCallback):
@@ -32,7 +32,7 @@ class CustomCallback(PruningCallback):
         sparsity: float | None = None,
         *,
         pattern: PatternSpec = None,
-        allocation: AllocationSpec = "global",
+        allocation: AllocationSpec | None = "global",
         warmup: Duration | None = None,
         ramp: Duration | None = None,
         schedule: Curve = "cubic",
@@ -41,23 +41,19 @@ class CustomCallback(PruningCallback):
         keep_zeros: bool = False,
         record: bool | str | Path = True,
     ) -> None:
-        refuse_pattern(self, pattern)
-        name, phases = type(self).__name__, Phases(warmup, ramp, anneal=0)
-        super().__init__(
-            self._formulas,
-            Settings(
-                name,
-                {},
-                sparsity,
-                allocation,
-                phases,
-                schedule,
-                include,
-                exclude,
-                keep_zeros,
-                record,
-            ),
+        method = _Formulas(
+            sparsity,
+            pattern=pattern,
+            allocation=None if allocation == "global" else allocation,
+            warmup=warmup,
+            ramp=ramp,
+            schedule=schedule,
+            include=include,
+            exclude=exclude,
+            keep_zeros=keep_zeros,
+            owner=self,
         )
+        super().__init__(method, record=record)
 
     def effective(self, weight: Tensor, keep: Tensor, threshold: Tensor) -> Tensor:
         """The weights that training sees. Autograd differentiates this in `weight`.
@@ -70,34 +66,41 @@ class CustomCallback(PruningCallback):
         """The weights that are validated and saved. The engine zeroes the pruned ones."""
         return self.effective(weight, keep, threshold)
 
-    def _formulas(self, pruner: Pruner) -> Method:
-        return _Formulas(pruner, self)
 
-
+@dataclass(kw_only=True)
 class _Formulas(Method):
-    soft = True
+    owner: CustomCallback
 
-    def __init__(self, pruner: Pruner, owner: CustomCallback) -> None:
-        super().__init__(pruner)
-        self._owner = owner
+    patterns = (NOfM,)  # The formulas compare single weights with the threshold.
+    is_soft = True
 
-    def prepare(self) -> None:
-        self._thresholds = PerLayer(self.pruner.thresholds, self.kernels)
+    @property
+    def name(self) -> str:
+        return type(self.owner).__name__
 
-    def hard(self, block: Block) -> Tensor:
-        return self._owner.delivered(*self._arguments(block)).detach().where(block.keep, 0)
+    def describe(self) -> dict[str, Any]:
+        return {name: value for name, value in super().describe().items() if name != "owner"}
 
-    def effective(self, block: Block) -> Tensor:
-        return self._owner.effective(*self._arguments(block)).detach()
+    def hyperparameters(self) -> dict[str, Any]:
+        """A subclass's own arguments, where it keeps them as attributes of the same names."""
+        kind, values = type(self.owner), vars(self.owner)
+        shared = inspect.signature(CustomCallback).parameters
+        names = [name for name in inspect.signature(kind).parameters if name not in shared]
+        return {n: values[n] for n in names if type(values.get(n)) in (bool, int, float, str)}
 
-    def backward(self, block: Block, grad: Tensor) -> None:
-        weight, keep, threshold = self._arguments(block)
+    def effective(self, weight: Tensor, cut: Cut) -> Tensor:
+        return self.owner.effective(*_arguments(weight, cut)).detach()
+
+    def delivered(self, weight: Tensor, cut: Cut) -> Tensor:
+        return self.owner.delivered(*_arguments(weight, cut)).detach().where(cut.keep, 0)
+
+    def gradient(self, weight: Tensor, grad: Tensor, mask: Tensor | None, cut: Cut) -> Tensor:
+        weight, keep, threshold = _arguments(weight, cut)
         with torch.enable_grad():
-            shown = self._owner.effective(weight.requires_grad_(), keep, threshold)
-            [converted] = torch.autograd.grad(shown, weight, grad.to(shown.dtype))
-        grad.copy_(converted)
+            shown = self.owner.effective(weight.requires_grad_(), keep, threshold)
+            return torch.autograd.grad(shown, weight, grad.to(shown.dtype))[0]
 
-    def _arguments(self, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-        # Copies, so that a formula which works in place cannot change the engine's state.
-        weight = block.weight.to(self.kernels.dtype, copy=True)
-        return weight, block.keep.clone(), self._thresholds.over(block).clone()
+
+def _arguments(weight: Tensor, cut: Cut) -> tuple[Tensor, Tensor, Tensor]:
+    """Copies, so that a formula which works in place cannot change the engine's state."""
+    return weight.clone(), cut.keep.clone(), cut.threshold * (cut.threshold > SMALLEST_THRESHOLD)

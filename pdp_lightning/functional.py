@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.blocks import Block, pack
-from pdp_lightning._engine.kernels import choose_kernels
-from pdp_lightning._engine.selection import Selection, select
-from pdp_lightning._engine.settings import check_positive, check_ratio
-from pdp_lightning._engine.shards import Shards
+from pdp_lightning._checks import check_positive, check_ratio
+from pdp_lightning._patterns.selection import Selection, select
 from pdp_lightning._patterns.spec import Channel, NOfM, parse_pattern, shape_misfit
+from pdp_lightning._weights.blocks import Block, pack
+from pdp_lightning._weights.kernels import choose_kernels
+from pdp_lightning._weights.shards import Shards
 
 __all__ = ["hard_mask", "has_pattern", "soft_mask", "threshold"]
 
@@ -76,7 +76,7 @@ class _Magnitudes:
                 f"weight must hold floating-point numbers, not {weight.numel()} of {weight.dtype}."
             )
         flat = weight.detach().reshape(-1)
-        self._kernels = choose_kernels(flat.device, [flat.dtype], weights=0)
+        self._kernels = choose_kernels(flat.device, [flat.dtype])
         self.dtype = self._kernels.dtype
         self._count = min(round(sparsity * len(flat)), len(flat) - 1)
         self._blocks = [
@@ -93,4 +93,4 @@ class _Magnitudes:
         return torch.cat([selection.keep(b, self._score, self._kernels) for b in self._blocks])
 
     def _score(self, block: Block, span: slice) -> Tensor:
-        return self._kernels.magnitudes(block.weight[span])
+        return block.weight[span].to(self.dtype).abs()

@@ -1,14 +1,17 @@
 import gc
 import logging
 import socket
+from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from pdp_lightning._engine import kernels, pruner
-from tests.support.training import METHODS
+from pdp_lightning._weights import kernels, storage
+from pdp_lightning.experiments.tracking import Tracker
+from tests.support.training import METHODS, Recorder
 
 settings.register_profile(
     "seeded",
@@ -42,7 +45,7 @@ def _scratch_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(params=METHODS.values(), ids=list(METHODS))
 def method(request):
-    """Every pruning callback that the package exports."""
+    """Every pruning callback that the package exports, and the example in docs/extending.md."""
     return request.param
 
 
@@ -67,14 +70,14 @@ def two_devices(accelerator, monkeypatch):
 def use_kernels(monkeypatch):
     """Makes the engine run the given kernels, such as CUDA's, on any device."""
 
-    def use(kind, block_size, fuse=False):
-        def choose(device, dtypes, weights):
+    def use(kind, block_size):
+        def choose(device, dtypes):
             wide = torch.float64 in dtypes
-            chosen = kind(device, torch.float64 if wide else torch.float32, fuse)
+            chosen = kind(device, torch.float64 if wide else torch.float32)
             chosen.block_size = block_size
             return chosen
 
-        monkeypatch.setattr(pruner, "choose_kernels", choose)
+        monkeypatch.setattr(storage, "choose_kernels", choose)
 
     return use
 
@@ -84,3 +87,17 @@ def any_kernels(request, use_kernels):
     if request.param != "as chosen":
         kind = kernels.HostKernels if "host" in request.param else kernels.Kernels
         use_kernels(kind, 200 if "small" in request.param else kind.block_size)
+
+
+@pytest.fixture
+def without_wandb(monkeypatch):
+    """Starting a W&B run takes longer than these trainings. test_command.py has the real one."""
+
+    @contextmanager
+    def run(self, trial):
+        logger = Recorder()
+        logger.experiment = SimpleNamespace(summary={})
+        yield logger
+
+    monkeypatch.setattr(Tracker, "run", run)
+    monkeypatch.setattr(Tracker, "log_summary", lambda *args: None)

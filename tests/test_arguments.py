@@ -32,9 +32,9 @@ from tests.support.training import Net, Stream, assert_same, fit
         ({"exclude": [nn.Linear(1, 1)]}, "not a Linear instance"),
     ],
 )
-def test_refused_at_once(method, arguments, message):
+def test_refused_at_once(arguments, message):
     with pytest.raises(ValueError, match=message):
-        method(**{"sparsity": 0.5} | arguments)
+        PDPCallback(**{"sparsity": 0.5} | arguments)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,10 @@ def test_methods_own_arguments(make, message):
         ({"warmup": 0.1, "ramp": 5}, {"max_epochs": -1}, "length of this run is unknown"),
     ],
 )
-def test_refused_before_the_first_step(method, arguments, options, message):
+def test_refused_before_the_first_step(arguments, options, message):
     model = Net()
     with pytest.raises(ValueError, match=message):
-        fit(method(0.5, **arguments), model=model, **options)
+        fit(PDPCallback(0.5, **arguments), model=model, **options)
     assert_same(model, Net())
 
 

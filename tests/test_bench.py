@@ -6,30 +6,39 @@ import pytest
 import torch
 from transformers import ResNetConfig, ResNetForImageClassification
 
+from pdp_lightning import soft_mask, threshold
 from pdp_lightning.experiments.bench import CONTENDERS, PARTS, report
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.cli import main
 from tests.patterns.networks import assert_at_target, even
-from tests.support.training import Net, fit, on
+from tests.support.training import Net, assert_same, fit, matrices, on, zeros
+
+PATTERNS = ["2:4", "4x4", "channel"]
 
 
-@pytest.mark.parametrize("name", [name for name in CONTENDERS if "@" not in name])
+@pytest.mark.parametrize("name", [name for name in CONTENDERS if name[4:] not in PATTERNS])
 def test_every_contender_trains_at_the_target_from_its_first_step(name):
     class Watched(Net):
         def training_step(self, batch, batch_idx):
             loss = self.loss(batch)
-            weights = torch.cat([layer.weight.flatten() for layer in self.net[::2]])
-            shares.append((weights.abs() < 1e-3).float().mean().item())
+            shown.append(torch.cat([layer.weight.detach().flatten() for layer in self.net[::2]]))
             return loss
 
-    shares, model = [], Watched()
-    fit(*make_callbacks(name, model, 0.9), model=model, max_steps=3)
-    # A warm soft mask hides less than a hard one.
-    assert min(shares) > (0.1 if name == "pdp" else 0.88)
+    shown, hard, model = [], [], Watched()
+    look = on(train_batch_start=lambda trainer, model: hard.append(zeros(model)))
+    fit(*make_callbacks(name, model, 0.7), look, model=model, max_steps=3)
+    if name.startswith("pdp"):
+        assert hard == [630] * 3
+        weights, temperature = matrices(Net()).values(), 1 if name == "pdp" else 0.3
+        flat = torch.cat([weight.flatten() for weight in weights])
+        t = threshold(flat, 0.7)
+        assert_same(shown[0], flat * soft_mask(flat, t, temperature * t.item() ** 2), 1e-6)
+    else:
+        assert min((weights.abs() < 1e-3).float().mean() for weights in shown) > 0.68
 
 
-@pytest.mark.parametrize("pattern", ["2:4", "4x4", "channel"])
+@pytest.mark.parametrize("pattern", PATTERNS)
 def test_patterns_too(pattern):
     def check(trainer, model):
         assert_at_target(model, pattern)

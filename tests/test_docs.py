@@ -2,7 +2,6 @@
 
 import re
 import sys
-from pathlib import Path
 
 import lightning as L
 import pytest
@@ -14,14 +13,10 @@ from pdp_lightning import PDPCallback
 from pdp_lightning.experiments.parsing import parse_recipe
 from pdp_lightning.experiments.trials import expand
 from tests.support.commands import pdp, rows
+from tests.support.documented import ROOT, examples
 from tests.support.training import Net, fit, loader, zeros
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -35,25 +30,39 @@ class WithData(Net):
         return loader(1)
 
 
+def test_the_readmes_first_example_runs_as_pasted_and_prints_what_it_shows(capsys):
+    exec(examples(PAGES[0])[0], {"__name__": __name__})
+    [shown] = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
+    printed = re.sub(r"\s+", " ", capsys.readouterr().out)
+    # How the layers share the zeros depends on the processor's rounding.
+    totals = re.findall(r"│ (?:prunable|all) weights.*", re.sub(r" +", " ", shown))
+    assert [line in printed for line in totals] == [True, True]
+
+
 @pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
 def test_examples(page):
-    for example in examples(page):
-        names = {"L": L, "torch": torch, "nn": nn, "PDPCallback": PDPCallback}
+    for example in examples(page)[page == PAGES[0] :]:
+        names = {"__name__": __name__, "L": L, "torch": torch, "nn": nn, "PDPCallback": PDPCallback}
         names |= {"MyModule": WithData, "model": WithData()}
         exec(example, names)
         if "trainer.fit(model)" in example:
             assert zeros(names["model"]) == 810
 
 
+@pytest.mark.usefixtures("without_wandb")
 def test_the_own_task_and_method_run_with_the_commands_shown(tmp_path):
     page = ROOT / "docs/extending.md"
     theirs = "from tests.support.training import Net as MyModule, loader\n"
     theirs += "train_loader = val_loader = test_loader = loader()\n"
     for example in examples(page):
-        (tmp_path / example.split()[1]).write_text(theirs + example)
-    pdp(re.findall(r"```sh\npdp (.*)", page.read_text(encoding="utf-8"))[-1])
-    found = [(row["method"], row["sparsity"], row["split"]) for row in rows()]
-    assert found == [("pdp", "0.8", "test"), ("garrote:Garrote", "0.8", "test")]
+        if example.startswith("# "):
+            (tmp_path / example.split()[1]).write_text(theirs + example)
+    found = []
+    for command in re.findall(r"```sh\npdp (.*)", page.read_text(encoding="utf-8"))[1:]:
+        pdp(command)
+        found += [(row["method"], row["sparsity"], row["split"]) for row in rows()]
+    methods = "pdp", "movement:Movement", "garrote:Garrote"
+    assert found == [(method, "0.8", "test") for method in methods]
 
 
 def test_the_export_commands(tmp_path):
@@ -74,7 +83,16 @@ def test_the_recipe_shown_is_valid(tmp_path):
     assert len({trial.id for trial in expand(parse_recipe(["--recipe", "shown.yaml"]))}) == 9
 
 
+def anchors(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_and_their_anchors(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)", page.read_text(encoding="utf-8")):
+        file, _, anchor = link.partition("#")
+        target = page.parent / (file or page.name)
+        assert target.exists(), link
+        assert not anchor or anchor in anchors(target), link

@@ -9,59 +9,49 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pdp_lightning import PDPCallback
-from pdp_lightning._engine import denormals
-from pdp_lightning._engine.kernels import HostKernels, Kernels
-from pdp_lightning._engine.layers import take_inventory
-from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.schedule import Clock, Plan
-from pdp_lightning._flips.recorder import Recorder
-from pdp_lightning._patterns.scope import Scope
+from pdp_lightning import PDP, PDPCallback, Pruner
+from pdp_lightning._weights import denormals
+from pdp_lightning._weights.kernels import HostKernels, Kernels
 from pdp_lightning.baselines import MagnitudeCallback
 from tests.support.reference import lowest
 from tests.support.training import Net, assert_same, fit, loader
 
+AT_ONCE = {"warmup": 0, "ramp": 0}
 
-def start(callback, shapes, device="cpu", dtype=torch.float32, anneal_end=100):
-    """The engine at its target, without a Trainer around it."""
+
+def start(method, shapes, device="cpu", dtype=torch.float32, edit=None, **options):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(*shape, bias=False) for shape in shapes)).to(device, dtype)
     for param in model.parameters():
         nn.init.normal_(param, std=0.05)
         param.grad = torch.ones_like(param)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    layers = take_inventory(model, None, []).candidates
-    pattern = callback._settings.pattern
-    scope = Scope.of_shapes(pattern, layers) if pattern else Scope(layers)
-    clock, plan = Clock(None, None, 100), Plan(0, 0, anneal_end)
-    pruner = Pruner(callback._settings, callback._make_method, scope, [optimizer], clock, plan)
-    pruner.begin(0)
+    if edit:
+        edit(model[0].weight.data.view(-1))
+    pruner = Pruner(model, torch.optim.SGD(model.parameters(), lr=0.01), method, 100, **options)
+    pruner.masks()
     return pruner, list(model.parameters())
 
 
 def step(pruner):
-    pruner.show_effective()
-    pruner.backward(pruner.optimizers[0], pruner.blocks, 1.0)
-    pruner.advance(pruner.position + 1)
-    pruner.zeros()
+    pruner.before_forward()
+    pruner.before_step()
+    pruner.after_step()
 
 
 @pytest.mark.usefixtures("any_kernels")
-@pytest.mark.parametrize(("anneal_end", "temperature"), [(100, 0.3), (0, 0.001)])
+@pytest.mark.parametrize(("anneal", "temperature"), [(100, 0.3), (0, 0.001)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-3), (torch.bfloat16, 1e-2)])
-@pytest.mark.parametrize("with_zero", [False, True])
 def test_pdp_in_low_precision_against_float64_autograd(
-    anneal_end, temperature, dtype, tolerance, with_zero, accelerator
+    anneal, temperature, dtype, tolerance, accelerator
 ):
     shapes, temperature = [(100, 60), (7, 9), (30, 40)], max(temperature, torch.finfo(dtype).eps)
-    pruner, params = start(PDPCallback(0.9), shapes, accelerator, dtype, anneal_end)
-    if with_zero:
-        pruner.blocks[0].weight[pruner.blocks[0].weight.abs().argmin()] = 0
-    stored = [own["weight"].double().requires_grad_() for own in pruner.storage.tensors]
+    method = PDP(0.9, score="magnitude", anneal=anneal, **AT_ONCE)
+    pruner, params = start(method, shapes, accelerator, dtype, edit=lambda flat: flat[:1].zero_())
+    stored = [weight.double().requires_grad_() for weight in pruner.stored_weights().values()]
     _, t = lowest([w.abs() for w in stored], round(0.9 * 7263))
-    pruner.show_effective()
+    pruner.before_forward()
     shown = [param.detach().double() for param in params]
-    pruner.backward(pruner.optimizers[0], pruner.blocks, 1.0)
+    pruner.before_step()
     for w, effective, param in zip(stored, shown, params, strict=True):
         pair = torch.stack([w**2, torch.full_like(w, t**2)]) / (temperature * t**2)
         (expected := w * pair.softmax(0)[0]).sum().backward()
@@ -70,14 +60,15 @@ def test_pdp_in_low_precision_against_float64_autograd(
 
 
 def test_thresholds_stay_exact_when_the_weights_jump(accelerator):
-    pruner, params = start(PDPCallback(0.9), [(700, 900), (300, 200), (64, 64)], accelerator)
+    method = PDP(0.9, score="magnitude", **AT_ONCE)
+    pruner, params = start(method, [(700, 900), (300, 200), (64, 64)], accelerator)
     for scale in (1, 1e4, 1e-6, 1):
-        pruner.show_effective()
-        pruner.backward(pruner.optimizers[0], pruner.blocks, 1.0)
+        pruner.before_forward()
+        pruner.before_step()
         jumped = [nn.init.normal_(param, std=scale).detach().clone() for param in params]
-        pruner.advance(pruner.position + 1)
+        pruner.after_step()
         keep, t = lowest([w.abs().double() for w in jumped], round(0.9 * 694_096))
-        assert pruner.thresholds.tolist() == [t] * 3
+        assert [x for name, x in pruner.metrics().items() if "layer_threshold" in name] == [t] * 3
         assert_same([param != 0 for param in params], keep)
 
 
@@ -122,7 +113,8 @@ def test_cuda_code_neither_launches_nor_waits_per_layer(
     use_kernels(Kernels, Kernels.block_size)
     measured = []
     for layers in (10, 100):
-        pruner, _ = start(method(0.9, allocation=allocation), [(40, 50)] * layers, accelerator)
+        formula = method(0.9, allocation=allocation, **AT_ONCE)._method
+        pruner, _ = start(formula, [(40, 50)] * layers, accelerator)
         step(pruner)
         with Launches() as launches, Transfers() as transfers:
             step(pruner)
@@ -136,31 +128,35 @@ def test_cuda_code_neither_launches_nor_waits_per_layer(
 
 def test_recording_flips_on_cuda_waits_once_per_block(use_kernels, accelerator):
     use_kernels(Kernels, Kernels.block_size)
-    pruner, _ = start(PDPCallback(0.9), [(40, 50)] * 100, accelerator)
-    with Transfers() as unrecorded:
-        step(pruner)
-    Recorder(pruner.layers, None).attach(pruner)
-    with Transfers() as recorded:
-        step(pruner)
-    assert len(recorded.sizes) == len(unrecorded.sizes) + len(pruner.blocks)
+    waits = []
+    for record in (None, "flips"):
+        pruner, _ = start(PDP(0.9, **AT_ONCE), [(40, 50)] * 100, accelerator, record=record)
+        if record:
+            pruner._keeper.is_due = lambda: False  # Nothing is written at most steps of a long run.
+        with Transfers() as transfers:
+            step(pruner)
+        waits.append(len(transfers.sizes))
+    assert waits[1] == waits[0] + 1
 
 
 @pytest.mark.parametrize("kind", [HostKernels, Kernels])
 def test_scratch_is_bounded_by_the_block_size(method, kind, use_kernels):
     use_kernels(kind, 1 << 16)
-    pruner, _ = start(method(0.9), [(500, 700), (300, 300), (200, 100)])
+    pruner, _ = start(method(0.9, **AT_ONCE)._method, [(500, 700), (300, 300), (200, 100)])
     with Launches() as launches:
         step(pruner)
     assert 0 < launches.largest <= 1 << 16
 
 
-def test_pdp_stores_one_copy_and_a_byte_per_weight(use_kernels):
+@pytest.mark.parametrize(("score", "more"), [("magnitude", 0), ("sensitivity", 4), (None, 8)])
+def test_pdp_stores_one_copy_a_byte_and_its_score_per_weight(score, more, use_kernels):
     use_kernels(HostKernels, 1 << 12)
-    pruner, _ = start(PDPCallback(0.9), [(500, 700), (300, 300)])
-    owned = [x for own in pruner.storage.tensors for x in own.values()]
-    owned += [x for block in pruner.blocks for x in (block.weight, block.keep)]
+    pruner, _ = start(PDP(0.9, score=score), [(500, 700), (300, 300)])
+    storage = pruner._engine.storage
+    owned = [x for tensors in storage.tensors for x in tensors.values()]
+    owned += [x for b in storage.blocks for x in (b.weight, b.keep, *b.statistics.values())]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in owned}
-    assert sum(storages.values()) == (4 + 1) * 440_000
+    assert sum(storages.values()) == (4 + 1 + more) * 440_000
 
 
 @pytest.mark.parametrize("callback", [PDPCallback, MagnitudeCallback])
@@ -172,8 +168,10 @@ def test_a_long_run_breeds_no_denormal_numbers(callback, monkeypatch):
         pruning = callback(0.8, warmup=5, ramp=10, **{"anneal": 10} if soft else {})
         model = fit(pruning, model=Net(optimizer=adam), data=loader(100), max_epochs=9)
         moments = [x for own in model.trainer.optimizers[0].state.values() for x in own.values()]
-        tensors = [*moments, *pruning.stored_weights().values()]
-        return sum(int(((x != 0) & (x.abs() < 1.1e-38)).sum()) for x in tensors if x.ndim == 2)
+        layers = pruning.state_dict()["layers"].values()
+        tensors = [*moments, *(x for layer in layers for x in layer["tensors"].values())]
+        floats = [x for x in tensors if x.ndim == 2 and x.is_floating_point()]
+        return sum(int(((x != 0) & (x.abs() < 1.1e-38)).sum()) for x in floats)
 
     soft = callback is PDPCallback
     assert run() == 0

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrizations
 
-from pdp_lightning._engine.layers import take_inventory
+from pdp_lightning._weights.layers import take_inventory
 
 
 class Zoo(nn.Module):
@@ -50,7 +50,7 @@ def test_choice_of_weights(include, exclude, expected):
 
 
 def test_every_parameter_is_accounted_for():
-    inventory = take_inventory(model := Zoo(), None, [])
+    inventory = take_inventory(model := Zoo())
     reasons = {layer.name: reason for layer, reason in inventory.skipped.items()}
     assert inventory.size == sum(p.numel() for p in model.parameters())
     assert reasons["embedding.weight"] == "embedding, tied to a head"

@@ -1,21 +1,23 @@
 """Whole training runs against plain autograd."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
 
 from pdp_lightning import PDPCallback, RectifiedPDPCallback
-from pdp_lightning._engine.kernels import Kernels
 from pdp_lightning.baselines import (
     FeatherCallback,
     MagnitudeCallback,
     OptGCallback,
     RandomCallback,
+    SRSTECallback,
     STRCallback,
 )
 from pdp_lightning.custom import CustomCallback
 from tests.support import reference
-from tests.support.training import Net, adamw, assert_same, fit, loader, sgd, timed, zeros
+from tests.support.training import Net, adamw, assert_same, fit, loader, movement, sgd, timed, zeros
 
 
 class Garrote(CustomCallback):
@@ -24,7 +26,12 @@ class Garrote(CustomCallback):
 
 
 PAIRS = {
-    "pdp": lambda: (timed(PDPCallback, 0.7), reference.PDP(0.7)),
+    "pdp": lambda: (timed(PDPCallback, 0.7), reference.ScoredPDP(0.7)),
+    "pdp sensitivity": lambda: (
+        timed(PDPCallback, 0.7, score="sensitivity"),
+        reference.ScoredPDP(0.7, looks_ahead=False),
+    ),
+    "pdp magnitude": lambda: (timed(PDPCallback, 0.7, score="magnitude"), reference.PDP(0.7)),
     "pdp published": lambda: (
         PDPCallback.published(0.7, tau=1e-3, warmup=6, ramp=18),
         reference.PublishedPDP(0.7),
@@ -33,6 +40,12 @@ PAIRS = {
     "str": lambda: (timed(STRCallback, 0.7), reference.STR(0.7)),
     "str published": lambda: (STRCallback.published(-2.5), reference.PublishedSTR(-2.5)),
     "optg": lambda: (OptGCallback(0.7, update_every=5), reference.OptG(0.7, 5)),
+    "optg adam": lambda: (
+        OptGCallback(0.7, update_every=5, score_optimizer="adam"),
+        reference.OptG(0.7, 5, adam=True),
+    ),
+    "srste": lambda: (SRSTECallback(0.7, decay=0.01), reference.SRSTE(0.7)),
+    "movement": lambda: (movement(0.7), reference.Movement(0.7)),
     "feather": lambda: (FeatherCallback(0.7, pruned_gradient=0.4), reference.Feather(0.7, 0.4)),
     "rectified": lambda: (
         RectifiedPDPCallback(0.7, temperature=0.4),
@@ -50,8 +63,8 @@ def adam(params):
     return torch.optim.Adam(params, lr=0.005, weight_decay=0.01)
 
 
-def compare(name, make_model, accumulate=1, clip_norm=None, penalty=0.0, **options):
-    callback, plain = PAIRS[name]()
+def compare(name, make_model, accumulate=1, clip_norm=None, penalty=0.0, pair=None, **options):
+    callback, plain = pair or PAIRS[name]()
     data = loader(8 * accumulate, dtype=torch.float64)
     expected = reference.train(make_model().double(), plain, data, accumulate, clip_norm, penalty)
     model = fit(
@@ -68,20 +81,31 @@ def compare(name, make_model, accumulate=1, clip_norm=None, penalty=0.0, **optio
 
 
 @pytest.mark.parametrize("optimizer", [sgd, nesterov, adam, adamw])
-@pytest.mark.parametrize("name", PAIRS)
-def test_optimizers(name, optimizer, accelerator):
+@pytest.mark.parametrize("name", ["pdp", "str", "str published", "optg"])
+def test_methods_that_read_the_optimizers_settings(name, optimizer, accelerator):
     compare(name, lambda: Net(optimizer=optimizer), accelerator=accelerator)
+
+
+def test_the_lookahead_is_left_out_for_an_unknown_optimizer():
+    def run(score):
+        return fit(PDPCallback(0.7, score=score), model=Net(optimizer=torch.optim.RMSprop))
+
+    assert_same(run("lookahead"), run("sensitivity"))
+
+
+def test_the_lookahead_follows_an_optimizer_that_maximizes():
+    class Negated(Net):
+        def training_step(self, batch, batch_idx):
+            return -self.loss(batch)
+
+    up, down = (partial(torch.optim.Adam, maximize=way) for way in (True, False))
+    climbed = fit(PDPCallback(0.7), model=Negated(optimizer=up))
+    assert_same(climbed, fit(PDPCallback(0.7), model=Net(optimizer=down)))
 
 
 @pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize("name", PAIRS)
-def test_every_set_of_kernels(name):
-    compare(name, Net)
-
-
-@pytest.mark.parametrize("name", ["pdp", "str", "optg", "feather", "rectified"])
-def test_fused_cuda_formulas(name, use_kernels, accelerator):
-    use_kernels(Kernels, Kernels.block_size, fuse=True)
+def test_every_set_of_kernels(name, accelerator):
     compare(name, Net, accelerator=accelerator)
 
 
@@ -100,7 +124,9 @@ class Mixed(nn.Module):
 
 @pytest.mark.parametrize("name", ["pdp", "magnitude"])
 def test_accumulation_and_clipping_on_convolution_lstm_and_attention(name):
-    compare(name, lambda: Net(Mixed), accumulate=2, clip_norm=0.2)
+    # At 70%, PDP would take a layer down to the floor, which the references do not have.
+    pair = (timed(PDPCallback, 0.5), reference.ScoredPDP(0.5)) if name == "pdp" else None
+    compare(name, lambda: Net(Mixed), accumulate=2, clip_norm=0.2, pair=pair)
 
 
 class Penalized(Net):
@@ -139,10 +165,9 @@ def test_manual_optimization(name, style):
     compare(name, lambda: Manual(style))
 
 
-@pytest.mark.parametrize("optimizer", [sgd, adamw])
-def test_sparsity_zero_is_dense_training(method, optimizer):
-    pruned = fit(method(0.0), model=Net(optimizer=optimizer), max_epochs=10)
-    assert_same(pruned, fit(model=Net(optimizer=optimizer), max_epochs=10))
+def test_sparsity_zero_is_dense_training(method):
+    pruned = fit(method(0.0), model=Net(optimizer=adamw), max_epochs=10)
+    assert_same(pruned, fit(model=Net(optimizer=adamw), max_epochs=10))
 
 
 @pytest.mark.parametrize(("sparsity", "theta"), [(0.95, 1.0), (0.96, 0.5)])

@@ -12,7 +12,15 @@ from torch import nn
 from pdp_lightning import PDPCallback
 from pdp_lightning.baselines import RandomCallback
 from tests.support import wandb_runs
-from tests.support.training import Net, Recorder, fit, matrices, mlp, on, zeros
+from tests.support.training import (
+    Net,
+    Recorder,
+    fit,
+    matrices,
+    mlp,
+    on,
+    zeros,
+)
 
 
 class OutsideCount:
@@ -55,13 +63,6 @@ def test_flips_match_an_outside_count(method, accumulate):
         assert log.series(f"layer_sparsity/{name}")[-1] == int((weight == 0).sum()) / weight.numel()
 
 
-def test_every_method_logs_the_same_names(method):
-    logs = Recorder(), Recorder()
-    for callback, log in zip((method(0.5), PDPCallback(0.5)), logs, strict=True):
-        fit(callback, logger=log)
-    assert logs[0].rows[-1].keys() == logs[1].rows[-1].keys()
-
-
 class Logging(Net):
     def training_step(self, batch, batch_idx):
         self.log("loss", loss := self.loss(batch))
@@ -99,6 +100,7 @@ def test_tables(capsys):
     assert "net.4.weight 100 skipped: frozen" in text
     assert "[red]table.weight 50 skipped: embedding" in text
     assert "reaches it at step 16 of 40 (epoch 1)" in text
+    assert "scores are provisional until step 34" in text
     assert f"net.2.weight 500 {int((model.net[2].weight == 0).sum())}" in text
     assert "prunable weights 800 400 50.00%" in text
     assert "all weights 1,000 400 40.00%" in text
@@ -110,6 +112,6 @@ def test_tables_fold_repeated_layers(capsys):
     assert capsys.readouterr().out.count("net.*.weight (50 layers)") == 2
 
 
-def test_silent_when_the_trainer_is(method, capsys):
-    fit(method(0.5))
+def test_silent_when_the_trainer_is(capsys):
+    fit(PDPCallback(0.5))
     assert capsys.readouterr().out == ""

@@ -1,7 +1,16 @@
 import pytest
 
 from pdp_lightning import PDPCallback
-from tests.support.training import Recorder, fit, loader, matrices, on, timed, zeros
+from tests.support.training import (
+    Recorder,
+    fit,
+    loader,
+    matrices,
+    on,
+    soft_and_hard,
+    timed,
+    zeros,
+)
 
 
 def record(callback, **options):
@@ -63,12 +72,14 @@ def test_a_run_that_ends_with_a_warm_mask_says_so():
         assert zeros(fit(timed(PDPCallback, 0.8), on(train_batch_end=stop))) == 720
 
 
-def test_temperature_is_relative_and_falls_after_the_ramp():
-    _, log = record(timed(PDPCallback, 0.8, temperature=0.4, final_temperature=0.004, anneal=10))
+@pytest.mark.parametrize(("score", "last"), [("magnitude", 0.004), ("lookahead", 0)])
+def test_temperature_is_relative_and_falls_after_the_ramp(score, last):
+    heat = {"temperature": 0.4, "final_temperature": 0.004, "anneal": 10}
+    _, log = record(timed(PDPCallback, 0.8, score=score, **heat))
     pairs = zip(log.series("temperature"), log.series("threshold"), strict=True)
     relative = [tau / t**2 for tau, t in pairs if t]
-    falling = [0.4 / 100 ** (step / 10) for step in range(1, 11)]
-    assert relative == pytest.approx([0.4] * 18 + falling + [0.004] * 7)
+    falling = [0.4 / 100 ** (step / 10) for step in range(1, 10)]
+    assert relative == pytest.approx([0.4] * 18 + falling + [last] * 8)
 
 
 @pytest.mark.parametrize(
@@ -81,11 +92,13 @@ def test_temperature_is_relative_and_falls_after_the_ramp():
         (0.5, {"*": 0.5}, [150, 250, 50]),
     ],
 )
+@soft_and_hard
 def test_allocations(method, sparsity, allocation, expected):
     model = fit(method(sparsity, allocation=allocation), max_steps=10)
     assert [int((weight == 0).sum()) for weight in matrices(model).values()] == expected
 
 
+@soft_and_hard
 def test_global_once_freezes_the_ratios(method):
     model, log = record(timed(method, 0.8, allocation="global_once"))
     assert zeros(model) == 720

@@ -7,13 +7,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from pdp_lightning._engine import ranking
-from pdp_lightning._engine.allocation import Allocation, Pool
-from pdp_lightning._engine.blocks import Block, pack
-from pdp_lightning._engine.kernels import HostKernels, Kernels
-from pdp_lightning._engine.layers import Layer
-from pdp_lightning._engine.selection import select
-from pdp_lightning._engine.shards import Shards
+from pdp_lightning._patterns import ranking
+from pdp_lightning._patterns.allocation import Allocation, Pool
+from pdp_lightning._patterns.selection import select
+from pdp_lightning._weights.blocks import Block, pack
+from pdp_lightning._weights.kernels import HostKernels, Kernels
+from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.shards import Shards
 from tests.support.reference import lowest
 
 KINDS = st.sampled_from([HostKernels, Kernels])

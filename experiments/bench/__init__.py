@@ -2,5 +2,13 @@
 
 from pdp_lightning.experiments.methods import CALLBACKS
 
-CONTENDERS = [*CALLBACKS, "pdp@2:4", "pdp@4x4", "pdp@channel", "textbook", "modelpruning"]
+CONTENDERS = [
+    *CALLBACKS,
+    "pdp@magnitude",
+    "pdp@2:4",
+    "pdp@4x4",
+    "pdp@channel",
+    "textbook",
+    "modelpruning",
+]
 PARTS = ["gpt", "resnet", "resnet-strided", "layers", "threshold", "scaling", "endurance", "shrunk"]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+from pkgutil import resolve_name
 from typing import Any
 
 import lightning.pytorch as pl
@@ -12,23 +13,26 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._engine.layers import take_inventory
+from pdp_lightning._weights.layers import take_inventory
 from pdp_lightning.experiments.methods import CALLBACKS, DENSE
 
 
 def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
     if name == DENSE:
         return []
-    if pattern := name.partition("@")[2]:
-        return [
-            PDPCallback(None if ":" in pattern else sparsity, pattern=pattern, warmup=0, ramp=0)
-        ]
+    method, _, variant = name.partition("@")
+    if method == "pdp":
+        argument = "score" if variant == "magnitude" else "pattern"
+        options: dict[str, Any] = {argument: variant or None}
+        target = None if ":" in variant else sparsity
+        # Annealing is its costliest phase.
+        return [PDPCallback(target, warmup=0, ramp=0, anneal=1.0, **options)]
     if name in CALLBACKS:
         # A method that may keep its mask for some steps chooses one at every step, like PDP.
-        periodic = "update_every" in inspect.signature(CALLBACKS[name]).parameters
+        periodic = "update_every" in inspect.signature(resolve_name(CALLBACKS[name])).parameters
         options = {"update_every": 1} if periodic else {}
-        return [CALLBACKS[name](sparsity, warmup=0, ramp=0, **options)]
-    modules = [layer.owners[0] for layer in take_inventory(model, None, []).candidates]
+        return [resolve_name(CALLBACKS[name])(sparsity, warmup=0, ramp=0, **options)]
+    modules = [layer.owners[0] for layer in take_inventory(model).candidates]
     return [{"textbook": Textbook, "modelpruning": PrunedOnce}[name](modules, sparsity)]
 
 

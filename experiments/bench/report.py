@@ -17,7 +17,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from pdp_lightning import threshold
-from pdp_lightning._engine.blocks import Array
+from pdp_lightning._weights.blocks import Array
 from pdp_lightning.experiments.bench.inference import IMAGE, resnets
 from pdp_lightning.experiments.bench.worker import Turn, start_worker
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
@@ -72,14 +72,14 @@ class Bench:
                 if name == "pdp@channel" and not workload.has_channels:
                     continue
                 with start(name, turns=rounds) as worker:
-                    base, own = [dense.turn()], []
+                    base, turns = [dense.turn()], []
                     for _ in range(rounds):
-                        own.append(worker.turn())
+                        turns.append(worker.turn())
                         base.append(dense.turn())
-                around = zip(own, base, base[1:], strict=False)
+                around = zip(turns, base, base[1:], strict=False)
                 ratios = [2 * turn.seconds / (a.seconds + b.seconds) for turn, a, b in around]
                 low, middle, high = np.percentile(ratios, [25, 50, 75])
-                rows.append([name, f"{middle:.2f}", f"{low:.2f}-{high:.2f}", *_costs(own)])
+                rows.append([name, f"{middle:.2f}", f"{low:.2f}-{high:.2f}", *_costs(turns)])
                 dense_turns += base
         headers = ["contender", "step / dense", "quartiles", "step ms", "in hooks ms", "peak MiB"]
         return _table(workload.title, headers, [[DENSE, "1", "", *_costs(dense_turns)], *rows])
@@ -109,7 +109,9 @@ class Bench:
         )
         with start(small, "pdp") as first, start(large, "pdp") as second:
             turns = [(first.turn(), second.turn()) for _ in range(rounds)]
-        times = [median(turn.callback_seconds for turn in own) for own in zip(*turns, strict=True)]
+        times = [
+            median(turn.callback_seconds for turn in size) for size in zip(*turns, strict=True)
+        ]
         rows = [
             [f"{depth * _SCALING_WIDTH**2:,}", _ms(seconds), f"{seconds / times[0]:.1f}"]
             for depth, seconds in zip(_SCALING_DEPTHS, times, strict=True)
@@ -144,12 +146,12 @@ class Bench:
             [
                 name,
                 f"{sum(param.numel() for param in model.parameters()):,}",
-                *(_ms(median(own[:, index])) for own in times),
-                *(f"{median(own[:, 0] / own[:, index]):.2f}" for own in times),
+                *(_ms(median(ms[:, index])) for ms in times),
+                *(f"{median(ms[:, 0] / ms[:, index]):.2f}" for ms in times),
             ]
             for index, (name, model) in enumerate(models.items())
         ]
-        figures = [f"{own} {n}" for own in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
+        figures = [f"{kind} {n}" for kind in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
         title = "ResNet18 and half its channels: inference on 1 and 16 images of 224x224"
         return _table(title, ["model", "parameters", *figures], rows)
 

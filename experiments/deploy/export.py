@@ -12,12 +12,12 @@ from rich.filesize import decimal
 from torch import nn
 
 from pdp_lightning import has_pattern, load_shrunk, shrink
-from pdp_lightning._engine.files import write_atomically
-from pdp_lightning._sparse_file import encode_sparse
+from pdp_lightning._export.sparse_file import encode_sparse
+from pdp_lightning._files import write_atomically
 from pdp_lightning.experiments.deploy.graphs import as_onnx, as_program
 from pdp_lightning.experiments.deploy.saved import Saved
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.factories import find_model, importing_from_here
-from pdp_lightning.experiments.task import SetupError
 
 _GRAPHS = {".onnx": as_onnx, ".pt2": as_program}
 _SPARSE = ".safetensors"

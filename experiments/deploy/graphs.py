@@ -10,9 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
-from pdp_lightning._channels.trial import tensors_in
-from pdp_lightning._shrink import call
-from pdp_lightning.experiments.task import SetupError
+from pdp_lightning._channels.dry_run import call, tensors_in
+from pdp_lightning.experiments.errors import SetupError
 
 
 def as_program(model: nn.Module, example: Any) -> bytes:
@@ -32,7 +31,7 @@ def as_onnx(model: nn.Module, example: Any) -> bytes:
         content = converted.model_proto.SerializeToString()
         session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
         inputs = zip(session.get_inputs(), tensors_in(example), strict=True)
-        outputs = session.run(None, {own.name: value.numpy() for own, value in inputs})
+        outputs = session.run(None, {port.name: value.numpy() for port, value in inputs})
     except Exception as error:
         raise SetupError(f"The model does not convert to ONNX. Try .pt2. {error}") from error
     _check([torch.as_tensor(output) for output in outputs], model, example)
@@ -59,7 +58,7 @@ def _trace(model: nn.Module, example: Any) -> ExportedProgram:
 def _check(outputs: Sequence[Tensor], model: nn.Module, example: Any) -> None:
     expected = list(tensors_in(call(model, example)))
     precision = max(torch.finfo(p.dtype).eps for p in model.parameters() if p.is_floating_point())
-    if [own.shape for own in outputs] != [own.shape for own in expected] or any(
+    if [x.shape for x in outputs] != [x.shape for x in expected] or any(
         not (a.double() - b.double()).norm() <= precision**0.5 * b.double().norm()
         for a, b in zip(outputs, expected, strict=True)
     ):

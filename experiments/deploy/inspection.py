@@ -11,7 +11,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from pdp_lightning import has_pattern
-from pdp_lightning._sparse_file import encode_sparse
+from pdp_lightning._export.sparse_file import encode_sparse
 from pdp_lightning.experiments.deploy.saved import Matrix, Saved
 
 _COMMON_PATTERNS = ("1:4", "2:4", "4x4", "channel")
@@ -52,7 +52,7 @@ def _counts(matrices: Sequence[Matrix]) -> tuple[str, str]:
 
 def _satisfied(matrix: Matrix, patterns: Iterable[str]) -> str:
     def along(axis: int) -> str:
-        return ", ".join(own for own in patterns if has_pattern(matrix.weight, own, axis))
+        return ", ".join(name for name in patterns if has_pattern(matrix.weight, name, axis))
 
     if not matrix.zeros:
         return "dense"

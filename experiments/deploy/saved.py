@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from pdp_lightning import load_sparse
-from pdp_lightning._engine import checkpoints
-from pdp_lightning._engine.layers import plain_name
-from pdp_lightning.experiments.task import SetupError
+from pdp_lightning._core import state as stored
+from pdp_lightning._weights.layers import plain_name
+from pdp_lightning.experiments.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Matrix:
 @dataclass(frozen=True)
 class Saved:
     weights: dict[str, Any]
-    pruning: checkpoints.State = field(default_factory=dict)
+    pruning: dict[str, Any] = field(default_factory=dict)
     hyperparameters: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -50,12 +50,11 @@ class Saved:
         plain = {plain_name(str(name)): value for name, value in weights.items()}
         if weights is content:
             return cls(plain)
-        pruning = checkpoints.find(content) or {}
-        if pruning and pruning.get("version") != checkpoints.VERSION:
-            raise SetupError(
-                f"{path} has format version {pruning.get('version')}, and this pdp-lightning reads "
-                f"version {checkpoints.VERSION}. Upgrade pdp-lightning."
-            )
+        pruning = stored.find(content) or {}
+        try:
+            pruning = pruning and stored.migrated(pruning)
+        except ValueError as error:
+            raise SetupError(f"{path}: {error}") from error
         return cls(plain, pruning, content.get("hyper_parameters", {}))
 
     @property
@@ -72,7 +71,7 @@ class Saved:
 
     def matrices(self) -> list[Matrix]:
         entries = self.pruning.get("layers", {}).values()
-        axes = {name: own.get("input_axis", 1) for own in entries for name in own["names"]}
+        axes = {name: entry.get("input_axis", 1) for entry in entries for name in entry["names"]}
         return [
             Matrix(name, tensor, axes.get(name))
             for name, tensor in self.tensors().items()

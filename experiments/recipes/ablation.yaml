@@ -1,12 +1,13 @@
-# From the published recipe to PDP's defaults, one change a row.
+# From the published recipe to the defaults of score="magnitude", one change a row.
 task: fashion-mnist
 split: validation
 sparsity: [0.98]
 seeds: [0]
-methods: [pdp@published, pdp@global, pdp@cubic, pdp@relative, pdp@annealed, pdp]
+methods: [pdp@published, pdp@global, pdp@cubic, pdp@relative, pdp@annealed, pdp@magnitude]
 method_args:
   pdp@published: {warmup: 0.15, ramp: 0.45, tau: 1.0e-4, schedule: linear, allocation: global_once}
   pdp@global: {warmup: 0.15, ramp: 0.45, tau: 1.0e-4, schedule: linear}
   pdp@cubic: {warmup: 0.15, ramp: 0.45, tau: 1.0e-4}
-  pdp@relative: {warmup: 0.15, ramp: 0.45, anneal: 0, final_temperature: 0.3}
-  pdp@annealed: {warmup: 0.15, ramp: 0.45, anneal: 0.2}
+  pdp@relative: {score: magnitude, warmup: 0.15, ramp: 0.45, anneal: 0, final_temperature: 0.3}
+  pdp@annealed: {score: magnitude, warmup: 0.15, ramp: 0.45, anneal: 0.2}
+  pdp@magnitude: {score: magnitude}

@@ -13,18 +13,18 @@ methods: [
   magnitude@channel-1, magnitude@channel-2, magnitude@channel-3,
 ]
 method_args:
-  pdp@2:4-1: {pattern: "2:4", temperature: 1.0}
-  pdp@2:4-2: {pattern: "2:4", temperature: 3.0}
-  pdp@2:4-3: {pattern: "2:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
+  pdp@2:4-1: {score: magnitude, pattern: "2:4", temperature: 1.0}
+  pdp@2:4-2: {score: magnitude, pattern: "2:4", temperature: 3.0}
+  pdp@2:4-3: {score: magnitude, pattern: "2:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
   magnitude@2:4-1: {pattern: "2:4", warmup: 0.3, ramp: 0.45}
   magnitude@2:4-2: {pattern: "2:4", warmup: 0.1, ramp: 0.3}
   magnitude@2:4-3: {pattern: "2:4", warmup: 0.5, ramp: 0.3}
-  pdp@1:4-1: {pattern: "1:4", temperature: 0.3}
-  pdp@1:4-2: {pattern: "1:4", temperature: 0.1}
-  pdp@1:4-3: {pattern: "1:4", temperature: 0.03}
-  pdp@1:4-4: {pattern: "1:4", temperature: 1.0}
-  pdp@1:4-5: {pattern: "1:4", temperature: 1.0, anneal: 0.2}
-  pdp@1:4-6: {pattern: "1:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
+  pdp@1:4-1: {score: magnitude, pattern: "1:4", temperature: 0.3}
+  pdp@1:4-2: {score: magnitude, pattern: "1:4", temperature: 0.1}
+  pdp@1:4-3: {score: magnitude, pattern: "1:4", temperature: 0.03}
+  pdp@1:4-4: {score: magnitude, pattern: "1:4", temperature: 1.0}
+  pdp@1:4-5: {score: magnitude, pattern: "1:4", temperature: 1.0, anneal: 0.2}
+  pdp@1:4-6: {score: magnitude, pattern: "1:4", temperature: 3.0, final_temperature: 0.01, ramp: 0.2, anneal: 0.6}
   magnitude@1:4-1: {pattern: "1:4", warmup: 0.15, ramp: 0.45}
   magnitude@1:4-2: {pattern: "1:4", warmup: 0.1, ramp: 0.3}
   magnitude@1:4-3: {pattern: "1:4", warmup: 0.15, ramp: 0.6}

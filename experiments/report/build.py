@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from pdp_lightning._engine.files import write_atomically
-from pdp_lightning._flips import views
+from pdp_lightning._files import write_atomically
+from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.advice import advise
 from pdp_lightning._flips.charts import colour_of
 from pdp_lightning._flips.grid import flip_grid
@@ -75,17 +75,19 @@ def _overview(run: Run) -> dict[str, Any]:
         "regrown": record.points("regrown").sum(),
         "dropped": record.points("dropped").sum(),
         "warnings": advise(record),
-    } | {name: views.VIEWS[name](record) for name in _OVERLAID}
+    } | {name: run_charts.VIEWS[name](record) for name in _OVERLAID}
 
 
 def _details(record: Record) -> dict[str, Any]:
     kept = record.sizes - record.points("pruned")[-1]
     lab = [
-        {"name": layer.name, "shape": layer.shape, "weights": own["crop"], "ratio": ratio}
-        for index, own in views.specimens(record).items()
+        {"name": layer.name, "shape": layer.shape, "weights": sample["crop"], "ratio": ratio}
+        for index, sample in run_charts.weight_samples(record).items()
         for layer, ratio in [(record.layers[index], 1 - kept[index] / record.sizes[index])]
     ]
-    own_views = {name: view(record) for name, view in views.VIEWS.items() if name not in _OVERLAID}
+    own_views = {
+        name: view(record) for name, view in run_charts.VIEWS.items() if name not in _OVERLAID
+    }
     return own_views | {"grid": flip_grid(record), "lab": lab}
 
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from rich.console import Console
 
 from pdp_lightning._flips.advice import advise
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.report.build import write_report
 from pdp_lightning.experiments.report.runs import Run, search
-from pdp_lightning.experiments.task import SetupError
 
 
 def report(places: Sequence[Path], out: Path | None, split: str) -> None:

@@ -31,10 +31,10 @@ def _told_apart(results: Sequence[Result]) -> list[Result]:
     labelled = []
     for result in results:
         method = result.config["method"]
-        own = method | {"args": method["args"] | {"seed": None, "sparsity": None}}
+        settings = method | {"args": method["args"] | {"seed": None, "sparsity": None}}
         known = variants[result.label]
-        known += [own] if own not in known else []
-        number = known.index(own) + 1
+        known += [settings] if settings not in known else []
+        number = known.index(settings) + 1
         labelled.append(
             replace(result, label=f"{result.label} ({number})") if number > 1 else result
         )
@@ -49,12 +49,12 @@ def _comparison(summary: Summary) -> dict[str, Any]:
 
     scores, times, extras = [], [], []
     for label, cells in by_label.items():
-        runs = [run for own in cells.values() for run in own]
+        runs = [run for cell in cells.values() for run in cell]
         colour = colour_of(runs[0].config["method"]["name"])
         level = list(cells) == [0] and len(targets) > 1  # Dense is a line across.
         cells = dict.fromkeys(targets, runs) if level else cells
         seeds = [
-            [summary.scale * run.score(summary.split) for run in own] for own in cells.values()
+            [summary.scale * run.score(summary.split) for run in cell] for cell in cells.values()
         ]
         x = 100 * np.array(list(cells)) if len(targets) > 1 else [label] * len(cells)
         scores.append(_means(label, x, seeds, colour, "dotted" if level else "marks"))

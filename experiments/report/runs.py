@@ -61,7 +61,7 @@ def gather(runs: Iterable[Run], results: Iterable[Result], unreadable: list[str]
         ordered.append(
             replace(run, name=f"{run.name} ({seen[run.name]})") if seen[run.name] > 1 else run
         )
-    ranked = sorted(results, key=lambda own: (_rank(own.config["method"]["name"]), own.label))
+    ranked = sorted(results, key=lambda run: (_rank(run.config["method"]["name"]), run.label))
     return Findings(ordered, ranked, unreadable)
 
 

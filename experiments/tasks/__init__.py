@@ -5,6 +5,7 @@ TASKS = {
     "fashion-mnist": "fashion:fashion_mnist",
     "shakespeare": "shakespeare:shakespeare",
     "sst2": "sentences:sst2",
+    "minilm": "sentences:minilm",
     "mnli": "sentences:mnli",
     "cifar10": "cifar:cifar10",
     "imagenet": "imagenet:imagenet",

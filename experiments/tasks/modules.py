@@ -54,23 +54,23 @@ class Supervised(pl.LightningModule):
         self._score("test", self.test_score, batch)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        own, params = self._optimization, list(self.parameters())
+        plan, params = self._optimization, list(self.parameters())
         optimizer: torch.optim.Optimizer
-        if own.kind == "sgd":
+        if plan.kind == "sgd":
             optimizer = torch.optim.SGD(
-                params, own.lr, momentum=0.9, nesterov=True, weight_decay=own.weight_decay
+                params, plan.lr, momentum=0.9, nesterov=True, weight_decay=plan.weight_decay
             )
         else:
             groups: list[dict[str, Any]] = [
-                {"params": [p for p in params if p.ndim > 1], "weight_decay": own.weight_decay},
+                {"params": [p for p in params if p.ndim > 1], "weight_decay": plan.weight_decay},
                 {"params": [p for p in params if p.ndim <= 1], "weight_decay": 0.0},
             ]
             # Under mixed precision, Lightning refuses to clip gradients for a fused step.
             fused = not self.trainer.precision.endswith("mixed")
-            optimizer = torch.optim.AdamW(groups, own.lr, fused=fused)
+            optimizer = torch.optim.AdamW(groups, plan.lr, fused=fused)
         # OneCycleLR divides by zero if the rise is exactly one step long.
-        steps = max(int(self.trainer.estimated_stepping_batches), int(2 / own.rise))
-        scheduler = OneCycleLR(optimizer, own.lr, steps, pct_start=own.rise, cycle_momentum=False)
+        steps = max(int(self.trainer.estimated_stepping_batches), int(2 / plan.rise))
+        scheduler = OneCycleLR(optimizer, plan.lr, steps, pct_start=plan.rise, cycle_momentum=False)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},

@@ -12,7 +12,8 @@ import numpy as np
 from filelock import FileLock
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from pdp_lightning.experiments.task import SetupError, Task
+from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Source, Splits, cache_dir, pretrained
 from pdp_lightning.experiments.tasks.modules import Optimization, language_model
 from pdp_lightning.experiments.tasks.windows import Windows

@@ -52,6 +52,27 @@ def sst2(
     return _task(model, 2, splits, optimization, epochs, batch_size, seed)
 
 
+def minilm(
+    seed: int,
+    data_dir: Path | None = None,
+    model: str = "sentence-transformers/all-MiniLM-L6-v2",
+    layers: int = 3,
+    epochs: int = 2,
+    batch_size: int = 32,
+    lr: float = 2e-4,
+    weight_decay: float = 0.01,
+) -> Task:
+    """SST-2 within minutes on a CPU: the first layers of a small encoder, on fixed embeddings."""
+    folder = SST2.locate(data_dir)
+    splits = [_read_sst2(folder / name) for name in SST2.files]
+    optimization = Optimization("adamw", lr, weight_decay, rise=0.1)
+    task = _task(model, 2, splits, optimization, epochs, batch_size, seed, num_hidden_layers=layers)
+    for module in task.model.modules():
+        if isinstance(module, torch.nn.Embedding):
+            module.requires_grad_(False)
+    return task
+
+
 def mnli(
     seed: int,
     data_dir: Path | None = None,
@@ -75,8 +96,9 @@ def _task(
     epochs: int,
     batch_size: int,
     seed: int,
+    **config: int,
 ) -> Task:
-    network = pretrained(AutoModelForSequenceClassification, model, num_labels=classes)
+    network = pretrained(AutoModelForSequenceClassification, model, num_labels=classes, **config)
     collate = partial(_encode, pretrained(AutoTokenizer, model))
     train, val, test = splits
     return Task(

@@ -16,7 +16,7 @@ from torch.nn.modules.conv import _ConvNd
 from torch.overrides import TorchFunctionMode
 
 from pdp_lightning._channels.ties import Slices, Tie, Wiring
-from pdp_lightning._engine.layers import has_matrix, input_axis, is_conv1d, plain_name
+from pdp_lightning._weights.layers import has_matrix, input_axis, is_conv1d, plain_name
 
 _MIXING_OPERATIONS = re.compile("attention|softmax|bmm", re.IGNORECASE)
 
@@ -79,7 +79,7 @@ def find_wiring(model: nn.Module, run: Callable[[], list[Tensor]]) -> Wiring:
         try:
             wiring.ties.append(reader.tie(group, width))
         except _Unprunable as reason:
-            wiring.reasons |= {reader.name(own, "weight"): str(reason) for own in producers}
+            wiring.reasons |= {reader.name(layer, "weight"): str(reason) for layer in producers}
     return wiring
 
 
@@ -117,9 +117,9 @@ class _Reader:
                 channels[places] = roots
                 if ((before >= 0) & (before != roots) | (channels[places] != roots)).any():
                     raise _Unprunable(f"several of its channels meet in one of {key[1]}")
-        slices = [(key[0], Slices(*key[1:], own.tolist())) for key, own in found.items()]
+        slices = [(key[0], Slices(*key[1:], at.tolist())) for key, at in found.items()]
         return Tie(
-            width, *([own for masked, own in slices if masked is kind] for kind in (True, False))
+            width, *([part for masked, part in slices if masked is kind] for kind in (True, False))
         )
 
     def _check(self, node: Any) -> None:
@@ -130,14 +130,14 @@ class _Reader:
             if _MIXING_OPERATIONS.search(type(node.grad_fn).__name__):
                 raise _Unprunable("its channels are mixed by attention, a softmax or a product")
             return
-        kind, own = type(module).__name__, dict(module.named_parameters(recurse=False))
+        kind, params = type(module).__name__, dict(module.named_parameters(recurse=False))
         if not (has_matrix(module) or isinstance(module, _NormBase | nn.PReLU)):
             problem = "which needs all of them"
         elif isinstance(module, _NormBase) and not module.affine:
             problem = "which has no scale to mask"
-        elif "weight" not in own:
+        elif "weight" not in params:
             problem = "whose weight is computed"
-        elif any(self._owners[id(param)] > 1 for param in own.values()):
+        elif any(self._owners[id(param)] > 1 for param in params.values()):
             problem = "which shares its weight"
         elif getattr(module, "groups", 1) > 1 and not _is_depthwise(module):
             problem = "which has groups"
@@ -160,7 +160,7 @@ class _Reader:
             tensors = [(False, "weight", 0)]
         else:
             tensors = []
-        return (own for own in tensors if getattr(module, own[1]) is not None)
+        return (entry for entry in tensors if getattr(module, entry[1]) is not None)
 
 
 def _is_depthwise(module: nn.Module) -> bool:

@@ -13,8 +13,8 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.conv import _ConvNd
 
 from pdp_lightning._channels.ties import Slices, Tie
-from pdp_lightning._engine.blocks import Array
-from pdp_lightning._engine.layers import has_matrix, input_axis, plain_name
+from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
 
 Removal = Sequence[tuple[Tie, Array]]
 """Ties, each with a flag for every channel that goes."""
@@ -41,9 +41,9 @@ class Anatomy:
     def dead(self, tie: Tie, slices: Sequence[Slices]) -> Array:
         """The tie's channels that are zero in all of `slices`."""
         alive = np.zeros(tie.width + 1, bool)
-        for own in slices:
-            rows = self[own.name].movedim(own.axis, 0).reshape(len(own.channels), -1)
-            alive[np.array(own.channels)[(rows != 0).any(1).cpu().numpy()]] = True
+        for part in slices:
+            rows = self[part.name].movedim(part.axis, 0).reshape(len(part.channels), -1)
+            alive[np.array(part.channels)[(rows != 0).any(1).cpu().numpy()]] = True
         return ~alive[:-1]
 
     def zeroed(self, removal: Removal) -> dict[str, Tensor]:

@@ -36,16 +36,16 @@ class Wiring:
 
     def reject(self, tie: Tie, reason: str) -> None:
         self.ties.remove(tie)
-        self.reasons |= dict.fromkeys((own.name for own in tie.masked), reason)
+        self.reasons |= dict.fromkeys((part.name for part in tie.masked), reason)
 
     def state(self) -> dict[str, Any]:
-        ties = [[tie.width, *([list(s) for s in own] for own in tie[1:])] for tie in self.ties]
+        ties = [[tie.width, *([list(s) for s in side] for side in tie[1:])] for tie in self.ties]
         return {"ties": ties, "reasons": self.reasons}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Wiring:
         ties = [
-            Tie(width, [Slices(*own) for own in masked], [Slices(*own) for own in readers])
+            Tie(width, [Slices(*part) for part in masked], [Slices(*part) for part in readers])
             for width, masked, readers in state["ties"]
         ]
         return cls(ties, dict(state["reasons"]))

@@ -1,1 +1,1 @@
-"""Internal: everything that the pruning methods share. docs/design.md is the map."""
+"""Runs a method's formulas on a model's weights, step by step."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from pdp_lightning._flips.charts import FlipGrid
 from pdp_lightning._flips.record import Record
-from pdp_lightning._flips.views import short
+from pdp_lightning._flips.run_charts import short
 
 _LABELLED_LAYERS = 16
 _ASPECT = 1.3

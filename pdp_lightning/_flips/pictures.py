@@ -15,11 +15,11 @@ from matplotlib.colors import ListedColormap, LogNorm
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
-from pdp_lightning._engine.blocks import Array
-from pdp_lightning._flips import views
+from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.charts import Chart, FlipGrid, HeatMap, Series
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
+from pdp_lightning._weights.blocks import Array
 
 _STYLE: Any = {
     "font.size": 9,
@@ -42,7 +42,7 @@ _GRID_FRAMES = 6
 
 def draw(record: Record) -> Iterator[tuple[str, Array]]:
     """Each view's name and RGB picture."""
-    for name, view in views.VIEWS.items():
+    for name, view in run_charts.VIEWS.items():
         if charts := view(record):
             with mpl.rc_context(_STYLE):
                 picture = _pixels(_panels(charts))
@@ -82,8 +82,8 @@ def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
 def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
     axes.set_ylabel(_text(chart.y_label))
     right = axes.twinx() if chart.right_label else axes
-    for own in {axes, right}:
-        own.locator_params(nbins=4)  # Ticks take most of the drawing time.
+    for side in {axes, right}:
+        side.locator_params(nbins=4)  # Ticks take most of the drawing time.
     if chart.right_label:
         right.spines["right"].set_visible(True)
         right.set(ylabel=chart.right_label, ylim=(0, 1.03))
@@ -93,13 +93,13 @@ def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
     if chart.log_y and any((series.y > 0).any() for series in chart.series):
         axes.set_yscale("log")
         _plain_ticks(axes.yaxis)
-    handles = [_series(right if own.right else axes, own) for own in chart.series]
+    handles = [_series(right if series.right else axes, series) for series in chart.series]
     for number, (name, start, end) in enumerate(chart.phases):
         axes.axvspan(start, end, color="#F0F0F0" if number % 2 else "white", linewidth=0, zorder=0)
         where = axes.get_xaxis_transform()
         axes.text((start + end) / 2, 1.01, name, transform=where, ha="center", size=8, color="#555")
     if legend and len(handles) > 1:
-        right.legend(handles, [own.name for own in chart.series], fontsize=8)
+        right.legend(handles, [series.name for series in chart.series], fontsize=8)
 
 
 def _series(axes: Axes, series: Series) -> Any:

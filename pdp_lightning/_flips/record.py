@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from pdp_lightning._engine.blocks import Array
-from pdp_lightning._engine.files import write_atomically
+from pdp_lightning._files import write_atomically
+from pdp_lightning._weights.blocks import Array
 
 FORMAT = "pdp-lightning flips"
 VERSION = 1

@@ -1,4 +1,4 @@
-"""Follows a pruner, and keeps its flip record within a fixed size."""
+"""Follows an engine, and keeps its flip record within a fixed size."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from pdp_lightning._engine.layers import Layer
-from pdp_lightning._engine.pruner import Pruner
-from pdp_lightning._engine.ranking import prime_from
-from pdp_lightning._engine.shards import Shards
+from pdp_lightning._engine.engine import Engine
+from pdp_lightning._flips.cell_counts import CellCounts
 from pdp_lightning._flips.record import LayerMap, Record
-from pdp_lightning._flips.specimens import take_specimens
-from pdp_lightning._flips.tally import Tally
 from pdp_lightning._flips.timeline import Timeline, widened
+from pdp_lightning._flips.weight_samples import sample_weights
+from pdp_lightning._patterns.ranking import prime_from
+from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.shards import Shards
 
 _POINTS = 128
 _FRAMES = 24
@@ -29,7 +29,7 @@ _METRICS, _METRIC_POINTS = 8, 256
 
 
 class Recorder:
-    """Call `attach` before a pruner chooses its first mask, and `start` after."""
+    """Call `attach` before an engine chooses its first mask, and `start` after."""
 
     def __init__(self, candidates: Sequence[Layer], saved: Mapping[str, Any] | None) -> None:
         weights = sum(layer.size for layer in candidates)
@@ -45,19 +45,19 @@ class Recorder:
         if saved:
             self._restore(saved)
 
-    def attach(self, pruner: Pruner) -> None:
-        self._pruner = pruner
-        known = {own.name for own in self._maps}
+    def attach(self, engine: Engine) -> None:
+        self.engine = engine
+        known = {known.name for known in self._maps}
         self._maps += [
             LayerMap.fitted(layer.name, list(layer.param.shape), self._cells)
-            for layer in pruner.layers
+            for layer in engine.layers
             if layer.name not in known
         ]
-        self._index = {own.name: number for number, own in enumerate(self._maps)}
-        self._order = np.argsort([self._index[layer.name] for layer in pruner.layers])
-        self._tally = Tally(pruner, self._maps, self._stride)
-        pruner.on_flips = self._tally.add
-        clock = pruner.clock
+        self._index = {known.name: number for number, known in enumerate(self._maps)}
+        self._order = np.argsort([self._index[layer.name] for layer in engine.layers])
+        self._counter = CellCounts(engine, self._maps, self._stride)
+        engine.on_flips = self._counter.add
+        clock = engine.clock
         if not self._points.period:
             self._points.period = math.ceil((clock.total or 1) / _POINTS)
             self._frames.period = math.ceil((clock.total or 1) / _FRAMES)
@@ -68,28 +68,28 @@ class Recorder:
 
     def start(self) -> None:
         """Read which followed weights are pruned now. From here on, their flips tell."""
-        pruner = self._pruner
-        cells, flips = self._tally.take(pruner.shards)
+        engine = self.engine
+        cells, flips = self._counter.take(engine.shards)
         self._counts = widened(self._counts, len(flips)) + flips
-        for block in pruner.matrix_blocks if pruner.pruned.any() else []:
-            self._tally.add(block, (~block.keep).nonzero().view(-1))
-        self._pruned = self._tally.take(pruner.shards)[1].astype(bool)
+        for block in engine.storage.matrix_blocks if engine.pruned.any() else []:
+            self._counter.add(block, (~block.keep).nonzero().view(-1))
+        self._pruned = self._counter.take(engine.shards)[1].astype(bool)
         self._add_rows(cells)
 
     def is_due(self) -> bool:
-        position = self._pruner.position
+        position = self.engine.position
         return self._points.is_due(position) or self._frames.is_due(position)
 
     def update(self, shards: Shards) -> None:
         """Bring the record up to now. All ranks in `shards` have to call this together."""
-        cells, flips = self._tally.take(shards)
+        cells, flips = self._counter.take(shards)
         self._counts = self._counts + flips
         self._pruned ^= (flips & 1).astype(bool)
         self._add_rows(cells)
 
     def note(self, metrics: Mapping[str, torch.Tensor], validated: bool) -> None:
         """Keep the model's own scalars. A value that merely lingers is not kept again."""
-        step = self._pruner.position
+        step = self.engine.position
         for name, value in metrics.items():
             if name.startswith("pruning/") or value.ndim:
                 continue
@@ -109,27 +109,27 @@ class Recorder:
 
     def record(self, name: str, gap: float | None) -> Record:
         """As of the last `update`. A run is finished once its `gap` is known."""
-        pruner = self._pruner
+        engine = self.engine
         return Record(
             id=self.id,
             name=name,
-            method=pruner.settings.method,
-            settings=pruner.settings.describe(),
-            plan=asdict(pruner.plan),
-            per_epoch=pruner.clock.per_epoch,
+            method=engine.method.name,
+            settings=engine.method.describe(),
+            plan=asdict(engine.plan),
+            per_epoch=engine.clock.per_epoch,
             finished=gap is not None,
             gap=gap,
             stride=self._stride,
             layers=list(self._maps),
             metrics=self._metrics,
-            arrays=self._arrays() | take_specimens(pruner, self._index),
+            arrays=self._arrays() | sample_weights(engine, self._index),
         )
 
     def state(self) -> dict[str, Any]:
         return {
             "id": self.id,
             "stride": self._stride,
-            "layers": [asdict(own) for own in self._maps],
+            "layers": list(map(asdict, self._maps)),
             "metrics": {name: list(series) for name, series in self._metrics.items()},
             "periods": {"points": self._points.period, "frames": self._frames.period},
             "arrays": {name: torch.tensor(values) for name, values in self._arrays().items()},
@@ -137,7 +137,7 @@ class Recorder:
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         self.id, self._stride = saved["id"], saved["stride"]
-        self._maps = [LayerMap(**own) for own in saved["layers"]]
+        self._maps = [LayerMap(**entry) for entry in saved["layers"]]
         self._metrics = {name: list(series) for name, series in saved["metrics"].items()}
         arrays = {name: tensor.cpu().numpy() for name, tensor in saved["arrays"].items()}
         self._counts = arrays["flip_counts"]
@@ -145,8 +145,10 @@ class Recorder:
             [arrays[f"points/{name}"].sum(0) for name in ("regrown", "dropped")]
         )
         for kind, timeline in (("points", self._points), ("frames", self._frames)):
-            own = {n.partition("/")[2]: v for n, v in arrays.items() if n.startswith(f"{kind}/")}
-            timeline.restore(saved["periods"][kind], own)
+            columns = {
+                n.partition("/")[2]: v for n, v in arrays.items() if n.startswith(f"{kind}/")
+            }
+            timeline.restore(saved["periods"][kind], columns)
 
     def _arrays(self) -> dict[str, Any]:
         return (
@@ -156,20 +158,20 @@ class Recorder:
         )
 
     def _add_rows(self, cells: Any) -> None:
-        pruner, order = self._pruner, self._order
-        totals = np.stack([pruner.regrown[order], pruner.dropped[order]])
-        regrown, dropped = totals - [widened(own, len(order)) for own in self._totals]
+        engine, order = self.engine, self._order
+        totals = np.stack([engine.regrown[order], engine.dropped[order]])
+        regrown, dropped = totals - [widened(row, len(order)) for row in self._totals]
         self._totals = totals
-        step = np.array(pruner.position)
-        target = pruner.allocation.share(pruner.fraction) if pruner.settings.targeted else np.nan
+        step = np.array(engine.position)
+        target = engine.allocation.share(engine.fraction) if engine.method.targeted else np.nan
         self._frames.add({"step": step, "cells": cells})
         self._points.add(
             {
                 "step": step,
                 "target": np.array(target),
-                "temperature": np.array(np.median(pruner.method.temperatures())),
-                "threshold": pruner.method.thresholds()[order].astype(np.float32),
-                "pruned": pruner.pruned[order],
+                "temperature": np.array(np.median(engine.formulas.temperatures())),
+                "threshold": engine.formulas.thresholds()[order].astype(np.float32),
+                "pruned": engine.pruned[order],
                 "regrown": regrown,
                 "dropped": dropped,
                 "pruned_bits": np.packbits(self._pruned),

@@ -1,1 +1,1 @@
-"""What is kept or pruned as a unit: single weights, N of M, tiles or channels."""
+"""Scores in, a `Cut` out: single weights, N of M, tiles or channels."""

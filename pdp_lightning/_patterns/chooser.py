@@ -1,20 +1,33 @@
-"""From the stored weights to a mask. The base class ranks single weights."""
+"""From scores to a mask. The base class ranks single weights."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from functools import cached_property
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.allocation import SHARED, Allocation, Pool
-from pdp_lightning._engine.blocks import Array, Block
-from pdp_lightning._engine.selection import Selection, select, select_below
+from pdp_lightning._patterns.allocation import SHARED, Allocation, AllocationSpec, Pool
+from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._patterns.selection import Selection, select, select_below
+from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.kernels import PerLayer
+from pdp_lightning._weights.storage import Storage
 
-if TYPE_CHECKING:
-    from pdp_lightning._engine.pruner import Pruner
+# Below this, 1 / t² would overflow float32, and a soft mask hides nothing of consequence.
+SMALLEST_THRESHOLD = 1e-12
+# The score that formulas see where nothing is pruned, so that they need no case for it.
+_FAR_ABOVE = 1e4
+
+
+class Scorer(NamedTuple):
+    of: Callable[[Tensor, Block, slice], Tensor]
+    """From the weights in a range of a block to their scores."""
+    signed: bool
+    """Whether scores are ranked as they are, and not by their magnitude."""
 
 
 class Choice(NamedTuple):
@@ -32,24 +45,25 @@ class Chooser:
 
     units: ClassVar[str] = "weights"
 
-    def __init__(self, pruner: Pruner) -> None:
-        self.pruner, self.kernels = pruner, pruner.kernels
-        self.pools = [Pool(layer.size, [layer]) for layer in pruner.layers]
-        self.roots = np.arange(len(pruner.layers))
+    def __init__(self, storage: Storage, scorer: Scorer) -> None:
+        self.storage, self.kernels, self.scorer = storage, storage.kernels, scorer
+        self.pools = [Pool(layer.size, [layer]) for layer in storage.matrices]
+        self.roots = np.arange(len(self.pools))
         """Each pool's own layer, under whose name its numbers are saved."""
+        self._ranked: Sequence[Block] = storage.blocks
 
-    def allocate(self, held: Array) -> None:
+    def allocate(
+        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
+    ) -> None:
         """Plan the run, given each layer's held zeros."""
-        settings = self.pruner.settings
-        sparsity = settings.sparsity if settings.targeted else held.sum() / self.pruner.sizes.sum()
-        self.allocation = Allocation(
-            settings.allocation, sparsity, self.pools, held, settings.round_to
-        )
+        self.allocation = Allocation(spec, sparsity, self.pools, held, round_to)
+        # Rounding the count must not lift a target of 95% over 0.95.
+        self.target = (self.allocation.total - 1) / int(self.allocation.sizes.sum())
 
-    def restart(self) -> None:
-        """Begin a new ramp at what is pruned now."""
-        weights_per_unit = self.pruner.sizes[self.roots] // self.allocation.sizes
-        self.allocation.start = self.pruner.pruned[self.roots] // weights_per_unit
+    def restart(self, pruned: Array) -> None:
+        """Begin a new ramp at each layer's `pruned` weights."""
+        weights_per_unit = self.storage.sizes[self.roots] // self.allocation.sizes
+        self.allocation.start = pruned[self.roots] // weights_per_unit
 
     def is_whole(self, fraction: float) -> bool:
         """Whether the mask at `fraction` of the ramp meets the target."""
@@ -59,12 +73,14 @@ class Chooser:
         """Derive from the stored weights what `choose` and the method's formulas need."""
 
     def choose(self, fraction: float) -> Choice:
-        if (cuts := self.pruner.method.own_cuts()) is not None:
-            selection, pruned = select_below(cuts, self.kernels), None
-        else:
-            selection = self.allocation.choose(fraction, self._select)
-            pruned = selection.pruned + self.allocation.held
+        selection = self.allocation.choose(fraction, self._select)
+        pruned = selection.pruned + self.allocation.held
         return Choice(lambda block: self._keep(selection, block), selection.threshold, pruned)
+
+    def choose_below(self, thresholds: Array) -> Choice:
+        """For a method that follows no target."""
+        selection = select_below(thresholds, self.kernels)
+        return Choice(lambda block: self._keep(selection, block), thresholds)
 
     def fix_ratios(self) -> None:
         """The one ranking of "global_once"."""
@@ -72,12 +88,37 @@ class Chooser:
             self.measure(1.0)
             self.allocation.fix_ratios(self._select)
 
-    @property
-    def _ranked(self) -> Sequence[Block]:
-        return self.pruner.blocks
+    def set_thresholds(self, thresholds: Array) -> None:
+        """Those of each layer, for the cuts that follow."""
+        lowest = -np.inf if self.scorer.signed else SMALLEST_THRESHOLD
+        self._thresholds = PerLayer(np.maximum(thresholds, lowest), self.kernels)
+        self._unpruned = PerLayer(thresholds <= lowest, self.kernels, torch.bool)
+
+    def thresholds_of(self, block: Block) -> Tensor:
+        return self._thresholds.over(block)
+
+    def lifted(self, block: Block, scores: Tensor) -> Tensor:
+        """`scores`, but far above the threshold in layers where nothing is pruned."""
+        if not self._unpruned.values[block.layers].any():
+            return scores
+        unpruned = self._unpruned.over(block)
+        if len(unpruned) == 1:  # One number, on which a formula costs nothing.
+            return scores.new_full((1,), _FAR_ABOVE)
+        return scores.masked_fill(unpruned, _FAR_ABOVE)
+
+    def before_gradients(self, blocks: Sequence[Block]) -> None:
+        """Read what `Cut.chain` needs from the gradients, before any of them is changed."""
+
+    def cut(self, block: Block, cooled: float, traced: bool = False) -> Cut:
+        """Only a `traced` one can apply the chain rule."""
+        return BlockCut(self, block, cooled, traced)
+
+    def _weight_scores(self, block: Block, span: slice) -> Tensor:
+        scores = self.scorer.of(block.weight[span].to(self.kernels.dtype), block, span)
+        return scores if self.scorer.signed else self.kernels.magnitudes(scores)
 
     def _unit_scores(self, block: Block, span: slice) -> Tensor:
-        return self.pruner.method.score(block, span)
+        return self._weight_scores(block, span)
 
     def _score(self, block: Block, span: slice) -> Tensor:
         scores = self._unit_scores(block, span)
@@ -85,7 +126,43 @@ class Chooser:
         return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
 
     def _select(self, groups: Array, counts: Array) -> Selection:
-        return select(self._ranked, self._score, groups, counts, self.kernels, self.pruner.shards)
+        return select(self._ranked, self._score, groups, counts, self.kernels, self.storage.shards)
 
     def _keep(self, selection: Selection, block: Block) -> Tensor:
         return selection.keep(block, self._score, self.kernels)
+
+
+class BlockCut(Cut):
+    """The cut through one block. What a formula does not read is not computed."""
+
+    def __init__(self, chooser: Chooser, block: Block, cooled: float, traced: bool) -> None:
+        self.keep, self.cooled = block.keep, cooled
+        self.resolution, self._dtype = torch.finfo(block.weight.dtype).eps, chooser.kernels.dtype
+        self.target = chooser.target
+        self._chooser, self._block, self._traced = chooser, block, traced
+
+    @cached_property
+    def score(self) -> Tensor:  # type: ignore[override]
+        return self._chooser.lifted(self._block, self._weight_scores.detach())
+
+    @cached_property
+    def threshold(self) -> Tensor:  # type: ignore[override]
+        return self._chooser.thresholds_of(self._block)
+
+    def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        return super().chain(mask, self._through_scores(slope), weight, grad)
+
+    @cached_property
+    def _weight_scores(self) -> Tensor:
+        self._weight = self._block.weight.to(self._dtype).detach().requires_grad_(self._traced)
+        with torch.set_grad_enabled(self._traced):
+            return self._chooser.scorer.of(self._weight, self._block, slice(None))
+
+    def _through_scores(self, upstream: Tensor) -> Tensor:
+        """Multiply by dx/dw. The method's statistics are constants."""
+        scores = self._weight_scores
+        if scores is self._weight:
+            return upstream
+        if not scores.requires_grad:
+            return upstream.new_zeros(1)
+        return torch.autograd.grad(scores, self._weight, upstream.expand_as(scores))[0]

@@ -5,22 +5,22 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._engine.blocks import Array, Block
-from pdp_lightning._engine.kernels import HostKernels, Kernels
-from pdp_lightning._engine.selection import diverged
-from pdp_lightning._patterns.chooser import Choice, Chooser
+from pdp_lightning._patterns.allocation import AllocationSpec
+from pdp_lightning._patterns.chooser import SMALLEST_THRESHOLD, Choice, Chooser, Scorer
+from pdp_lightning._patterns.selection import diverged
 from pdp_lightning._patterns.spec import NOfM
-
-if TYPE_CHECKING:
-    from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.kernels import HostKernels
+from pdp_lightning._weights.storage import Storage
 
 _SHORT_ROW = 16
+_BELOW_ALL = -1e20
 
 
 class _Stretch(NamedTuple):
@@ -36,8 +36,8 @@ class _Stretch(NamedTuple):
         return flat[self.start : self.stop].view(-1, self.length, self.spacing)
 
     def groups(self, per_group: Tensor) -> Tensor:
-        own = per_group[self.start // self.length : self.stop // self.length]
-        return own.view(-1, self.spacing)
+        part = per_group[self.start // self.length : self.stop // self.length]
+        return part.view(-1, self.spacing)
 
 
 class NOfMChooser(Chooser):
@@ -46,24 +46,21 @@ class NOfMChooser(Chooser):
     So the weights that are faint within their group go first, and nothing is ranked across groups.
     """
 
-    def __init__(self, pruner: Pruner, pattern: NOfM) -> None:
-        super().__init__(pruner)
+    def __init__(self, storage: Storage, scorer: Scorer, pattern: NOfM) -> None:
+        super().__init__(storage, scorer)
         self._pattern = pattern
-        self._groups = {
-            block: Block(
-                [piece.shortened(pattern.length) for piece in block.pieces],
-                block.weight.new_zeros(len(block.keep) // pattern.length, dtype=self.kernels.dtype),
-                keep=torch.empty(0),
-            )
-            for block in pruner.blocks
-        }
+        self._cuts = {b: b.shortened(pattern.length, self.kernels.dtype) for b in storage.blocks}
+        """Each group's threshold."""
         self._stretches: dict[Block, list[_Stretch]] = {}
 
-    def allocate(self, held: Array) -> None:
-        super().allocate(np.zeros_like(held))  # Held zeros are the faintest of their groups.
+    def allocate(
+        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
+    ) -> None:
+        # Held zeros are the faintest of their groups.
+        super().allocate(spec, sparsity, round_to, np.zeros_like(held))
 
-    def restart(self) -> None:
-        self.allocation.start = np.minimum(self.pruner.pruned, self.allocation.final)
+    def restart(self, pruned: Array) -> None:
+        self.allocation.start = np.minimum(pruned, self.allocation.final)
 
     def is_whole(self, fraction: float) -> bool:
         return fraction == 1
@@ -71,37 +68,50 @@ class NOfMChooser(Chooser):
     def measure(self, fraction: float) -> None:
         start = self.allocation.start / self.allocation.final
         reach = 1 - (1 - start) * (1 - fraction)
-        for block, groups in self._groups.items():
+        for block, cuts in self._cuts.items():
             self._stretches[block] = list(self._lay_out(block, reach))
-            if not reach.any():
-                groups.weight.zero_()
+            if not (reach.any() or self.scorer.signed):
+                cuts.weight.zero_()
                 continue
-            magnitudes = self.kernels.magnitudes(block.weight)
-            for own in self._stretches[block]:
-                low, high = _gap(own.view(magnitudes), self._pattern.kept, self.kernels)
-                torch.add(low, high, out=own.groups(groups.weight)).mul_(own.reach / 2)
+            scores = self._ranked_scores(block)
+            for stretch in self._stretches[block]:
+                groups, cut = stretch.view(scores), stretch.groups(cuts.weight)
+                torch.add(*_gap(groups, self._pattern.kept), out=cut)
+                if not self.scorer.signed:
+                    cut.mul_(stretch.reach / 2)
+                else:  # With no zero to rise from, it starts the group's whole range further down.
+                    cut.div_(2).sub_(groups.amax(1) - groups.amin(1), alpha=1 - stretch.reach)
 
     def choose(self, fraction: float) -> Choice:
-        pruner, groups = self.pruner, list(self._groups.values())
-        sums = [self.kernels.reduce(own, own.weight, "sum") for own in groups]
-        totals = pruner.shards.total(self.kernels.by_layer(groups, sums, len(self.pools)) * 1.0)
+        storage = self.storage
+        sums = [self.kernels.reduce(cuts, cuts.weight, "sum") for cuts in self._cuts.values()]
+        totals = storage.shards.total(storage.per_matrix(sums) * 1.0)
         if not np.isfinite(totals).all():
             raise diverged()
-        whole = self.is_whole(fraction)
-        known = self.allocation.final.copy() if whole and not pruner.settings.keep_zeros else None
-        return Choice(self._decide, totals * self._pattern.length / pruner.sizes, known)
+        is_known = self.is_whole(fraction) and not storage.holds_zeros
+        pruned = self.allocation.final.copy() if is_known else None
+        return Choice(self._decide, totals * self._pattern.length / storage.sizes, pruned)
 
-    def cuts(self, block: Block) -> Tensor:
-        """The threshold of each of the block's groups."""
-        return self._groups[block].weight
+    def thresholds_of(self, block: Block) -> Tensor:
+        if self._unpruned.values[block.layers].all():
+            return super().thresholds_of(block)
+        cuts = self._cuts[block].weight
+        return self._repeat(
+            block, cuts if self.scorer.signed else cuts.clamp_min(SMALLEST_THRESHOLD)
+        )
 
-    def spread(self, block: Block, per_group: Tensor) -> Tensor:
-        """Repeat each group's value over its weights, in scratch slot 2."""
-        flat = self.kernels.empty(len(block.keep), slot=2)
-        for own in self._stretches[block]:
-            target, values = own.view(flat), own.groups(per_group)
+    def _ranked_scores(self, block: Block) -> Tensor:
+        scores = self._weight_scores(block, slice(None))
+        if block.held is None:
+            return scores
+        return scores.masked_fill(block.held, _BELOW_ALL if self.scorer.signed else 0)
+
+    def _repeat(self, block: Block, per_group: Tensor) -> Tensor:
+        flat = per_group.new_empty(len(block.keep))
+        for stretch in self._stretches[block]:
+            target, values = stretch.view(flat), stretch.groups(per_group)
             # A CPU is slow at broadcasting over a short last axis.
-            if isinstance(self.kernels, HostKernels) and own.spacing * own.length < _SHORT_ROW:
+            if isinstance(self.kernels, HostKernels) and target[0].numel() < _SHORT_ROW:
                 for member in target.unbind(1):
                     member.copy_(values)
             else:
@@ -109,33 +119,32 @@ class NOfMChooser(Chooser):
         return flat
 
     def _decide(self, block: Block) -> Tensor:
-        magnitudes = self.kernels.magnitudes(block.weight)
-        cuts = self.spread(block, self.cuts(block))
-        keep = self.kernels.at_least(magnitudes, cuts)
-        for own in self._stretches[block]:
-            kept = own.view(keep)
-            due = kept.numel() // own.length * self._pattern.kept
-            if own.reach == 1 and self.kernels.may_exceed(kept, due):
+        scores, cuts = self._ranked_scores(block), self._repeat(block, self._cuts[block].weight)
+        keep = self.kernels.at_least(scores, cuts)
+        for stretch in self._stretches[block]:
+            kept = stretch.view(keep)
+            due = kept.numel() // stretch.length * self._pattern.kept
+            if stretch.reach == 1 and self.kernels.may_exceed(kept, due):
                 # Of the weights that equal their threshold, the first ones go.
-                tied = own.view(magnitudes) == own.view(cuts)
+                tied = stretch.view(scores) == stretch.view(cuts)
                 surplus = kept.sum(1, keepdim=True) - self._pattern.kept
                 kept &= ~(tied & (tied.cumsum(1) <= surplus))
         return keep
 
     def _lay_out(self, block: Block, reach: Array) -> Iterator[_Stretch]:
-        layers, start = self.pruner.layers, 0
+        layers, start = self.storage.layers, 0
         keys = [
             (math.prod(piece.shape[layers[piece.layer].input_axis + 1 :]), reach[piece.layer])
             for piece in block.pieces
         ]
-        for (spacing, own), alike in groupby(keys):
+        for (spacing, share), alike in groupby(keys):
             stop = start + len(list(alike))
             offsets = block.offsets[[start, stop]].tolist()
-            yield _Stretch(offsets[0], offsets[1], self._pattern.length, spacing, float(own))
+            yield _Stretch(offsets[0], offsets[1], self._pattern.length, spacing, float(share))
             start = stop
 
 
-def _gap(groups: Tensor, kept: int, kernels: Kernels) -> tuple[Tensor, Tensor]:
+def _gap(groups: Tensor, kept: int) -> tuple[Tensor, Tensor]:
     """The two values on either side of each group's cut, in either order.
 
     Members are inserted one by one into a short, sorted list, for all groups at once. The list
@@ -145,8 +154,7 @@ def _gap(groups: Tensor, kept: int, kernels: Kernels) -> tuple[Tensor, Tensor]:
     pruned = len(members) - kept
     better, worse = (torch.maximum, torch.minimum)[:: 1 if kept <= pruned else -1]
     places = min(kept, pruned) + 1
-    room = kernels.empty((places + 2) * members[0].numel(), slot=1).view(-1, *members[0].shape)
-    *best, carried, spare = room.unbind()
+    *best, carried, spare = groups.new_empty((places + 2, *members[0].shape)).unbind()
     for seen, member in enumerate(members):
         carried.copy_(member)
         for place in range(min(seen, places)):

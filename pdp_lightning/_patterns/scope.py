@@ -4,19 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
 from pdp_lightning._channels.ties import Tie, Wiring
-from pdp_lightning._engine.layers import Inventory, Layer, parameter_groups
-from pdp_lightning._patterns.chooser import Chooser
+from pdp_lightning._patterns.chooser import Chooser, Scorer
 from pdp_lightning._patterns.n_of_m import NOfMChooser
 from pdp_lightning._patterns.spec import NOfM, Pattern, Tile, misfit
 from pdp_lightning._patterns.units import ChannelChooser, TileChooser
-
-if TYPE_CHECKING:
-    from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._weights.layers import Inventory, Layer, parameter_groups
+from pdp_lightning._weights.storage import Storage
 
 
 @dataclass
@@ -48,14 +45,14 @@ class Scope:
         named = vectors | {layer.name: layer for layer in layers}
         reasons, ties = dict(wiring.reasons), []
         for tie in wiring.ties:
-            names = [own.name for own in tie.masked]
+            names = [part.name for part in tie.masked]
             if absent := [name for name in names if name not in named]:
                 reasons |= dict.fromkeys(names, f"tied to {absent[0]}, which is not pruned")
             elif sum(any(parameter_groups([named[n] for n in names], o)) for o in optimizers) > 1:
                 reasons |= dict.fromkeys(names, "its channels are shared between optimizers")
             else:
                 ties.append(tie)
-        masked = {own.name for tie in ties for own in tie.masked}
+        masked = {part.name for tie in ties for part in tie.masked}
         unfit = {x: reasons.get(x.name, Wiring.UNSEEN) for x in layers if x.name not in masked}
         followers = [layer for name, layer in vectors.items() if name in masked]
         return cls([x for x in layers if x not in unfit], None, unfit, followers, ties)
@@ -65,9 +62,9 @@ class Scope:
         pattern = self.pattern
         return pattern.extent(layer.input_axis)[0] if isinstance(pattern, NOfM | Tile) else 1
 
-    def chooser(self, pruner: Pruner) -> Chooser:
+    def chooser(self, storage: Storage, scorer: Scorer) -> Chooser:
         if isinstance(self.pattern, NOfM):
-            return NOfMChooser(pruner, self.pattern)
+            return NOfMChooser(storage, scorer, self.pattern)
         if isinstance(self.pattern, Tile):
-            return TileChooser(pruner, self.pattern)
-        return ChannelChooser(pruner, self.ties) if self.ties else Chooser(pruner)
+            return TileChooser(storage, scorer, self.pattern)
+        return ChannelChooser(storage, scorer, self.ties) if self.ties else Chooser(storage, scorer)

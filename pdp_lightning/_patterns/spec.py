@@ -6,8 +6,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pdp_lightning._engine.layers import Layer
-from pdp_lightning._engine.shards import Shards
+from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.shards import Shards
 
 PatternSpec = str | int | None
 """An int is what YAML makes of an unquoted 2:4, which it reads as a number in base 60."""
@@ -90,6 +90,6 @@ def misfit(pattern: NOfM | Tile, layer: Layer) -> str | None:
     shape, rows = layer.param.shape, pattern.extent(layer.input_axis)[0]
     if reason := shape_misfit(pattern, shape, layer.input_axis):
         return reason
-    if (own := Shards([layer.param]).rows(shape)) % rows:
-        return f"{pattern} needs a multiple of {rows} rows on each rank, not {own}"
+    if (per_rank := Shards([layer.param]).rows(shape)) % rows:
+        return f"{pattern} needs a multiple of {rows} rows on each rank, not {per_rank}"
     return None

@@ -1,185 +1,224 @@
-"""Tiles and channels: sets of weights that are ranked by their L2 norm, and go together."""
+"""Tiles and channels: sets of weights that go together.
+
+A unit's score is the L2 norm of its weights' scores, or their sum if those are signed.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pdp_lightning._channels.ties import Tie
-from pdp_lightning._engine.allocation import Pool
-from pdp_lightning._engine.blocks import Array, Block, Piece, pack
-from pdp_lightning._engine.shards import local
-from pdp_lightning._patterns.chooser import Choice, Chooser
+from pdp_lightning._patterns.allocation import AllocationSpec, Pool
+from pdp_lightning._patterns.chooser import BlockCut, Choice, Chooser, Scorer
+from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.spec import Tile
-
-if TYPE_CHECKING:
-    from pdp_lightning._engine.pruner import Pruner
+from pdp_lightning._weights.blocks import Array, Block, Piece
+from pdp_lightning._weights.storage import Storage
 
 
 class UnitChooser(Chooser, ABC):
-    """A tensor "per unit" has this rank's units, pool by pool, and then one spare entry.
+    """Units lie in blocks of their own, whose `weight` holds their scores."""
 
-    The spare one stands for the weights that belong to no unit.
-    """
+    def __init__(self, storage: Storage, scorer: Scorer, units_of: dict[Block, Block]) -> None:
+        super().__init__(storage, scorer)
+        self.units_of, self._ranked = units_of, list(dict.fromkeys(units_of.values()))
+        self.pulls: dict[Block, Tensor] = {}
+        """For each unit, the gradient of its mask: the sum of g w over its weights."""
+        self._pool_of = np.arange(len(storage.matrices))
 
-    def __init__(
-        self, pruner: Pruner, pools: list[Pool], local_sizes: Sequence[int], roots: Array
+    def allocate(
+        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
     ) -> None:
-        super().__init__(pruner)
-        self.pools, self.roots = pools, roots
-        self._starts = np.cumsum([0, *local_sizes])
-        self.norms = self.kernels.upload(np.zeros(self._starts[-1] + 1))
-        self._held = torch.zeros_like(self.norms, dtype=torch.bool)
-        self._sizes = self.kernels.upload(np.array([*local_sizes, 1]), torch.int64)
-        shapes = {pool: (size,) for pool, size in enumerate(local_sizes)}
-        hold = pruner.settings.keep_zeros
-        self._blocks = [
-            Block(pieces, self.norms[span], torch.empty(0), self._held[span] if hold else None)
-            for span, pieces in pack(shapes, self.kernels.block_size)
-        ]
-        pool_of = {layer: number for number, pool in enumerate(pools) for layer in pool.layers}
-        self._pool_of = np.array([pool_of[layer] for layer in pruner.layers])
-        self._pool_of[roots] = np.arange(len(pools))
-
-    def allocate(self, held: Array) -> None:
         """A unit is held if all its weights are."""
-        pruner, counts = self.pruner, np.zeros(len(self.pools), np.int64)
-        if pruner.settings.keep_zeros:
-            free = self.sums(pruner.matrix_blocks, lambda block: ~_held(block))
-            self._held[:-1] = free[:-1] == 0
-            for block in pruner.blocks[len(pruner.matrix_blocks) :]:
-                _held(block).copy_(self.spread(block, self._held.to(free.dtype), 0))
-            parts = [self.kernels.count(own, _held(own)) for own in self._blocks]
-            counts = pruner.shards.total(self.kernels.by_layer(self._blocks, parts, len(counts)))
-        super().allocate(counts)
+        storage, counts = self.storage, np.zeros(len(self.pools), np.int64)
+        if storage.holds_zeros:
+            for units, free in self._sums(storage.matrix_blocks, lambda b: ~_held(b)).items():
+                units.held = free == 0
+            for block in filter(storage.follows, storage.blocks):
+                held_units = _held(self.units_of[block]).to(self.kernels.dtype)
+                _held(block).copy_(self.spread(block, held_units, 0))
+            parts = [self.kernels.count(units, _held(units)) for units in self._ranked]
+            counts = storage.shards.total(self.kernels.by_layer(self._ranked, parts, len(counts)))
+        super().allocate(spec, sparsity, round_to, counts)
 
     def measure(self, fraction: float) -> None:
-        def squares(block: Block) -> Tensor:
-            weight = block.weight.to(self.kernels.dtype)
-            return torch.mul(weight, weight, out=self.kernels.scratch(len(weight)))
+        def terms(block: Block) -> Tensor:
+            scores = self.scorer.of(block.weight.to(self.kernels.dtype), block, slice(None))
+            return scores if self.scorer.signed else scores * scores
 
-        torch.sqrt(self.sums(self.pruner.matrix_blocks, squares), out=self.norms)
+        for units, sums in self._sums(self.storage.matrix_blocks, terms).items():
+            units.weight = sums if self.scorer.signed else sums.sqrt_()
 
     def choose(self, fraction: float) -> Choice:
-        selection = self.allocation.choose(fraction, self._select)
-        spare = self._held.new_ones(1)
-        keep = torch.cat([*(self._keep(selection, own) for own in self._blocks), spare])
-        keep = (keep & ~self._held).to(self.kernels.dtype)
-        half = keep.new_full((1,), 0.5)
+        selection, kept = self.allocation.choose(fraction, self._select), {}
+        for units in self._ranked:
+            keep = self._keep(selection, units)
+            kept[units] = (keep if units.held is None else keep & ~units.held).to(units.weight)
+        half = self.kernels.upload(np.array([0.5]))
         return Choice(
-            lambda block: self.kernels.at_least(self.spread(block, keep, 1), half),
+            lambda b: self.kernels.at_least(self.spread(b, kept[self.units_of[b]], 1), half),
             selection.threshold[self._pool_of],
         )
 
-    def per_unit(self, per_layer: Array) -> Tensor:
-        values = self.kernels.upload(np.append(per_layer[self.roots], 0))
-        return values.repeat_interleave(self._sizes, output_size=len(self.norms))
+    def set_thresholds(self, thresholds: Array) -> None:
+        super().set_thresholds(thresholds[self.roots])
 
-    def sums(self, blocks: Iterable[Block], values: Callable[[Block], Tensor]) -> Tensor:
-        """Add up flat `values` of the blocks, per unit."""
-        totals = torch.zeros_like(self.norms)
-        for block in blocks:
-            parts = block.split(values(block).to(totals.dtype))
-            for piece, part in zip(block.pieces, parts, strict=True):
-                self._add(piece, part, totals)
-        return totals
+    def thresholds_of(self, block: Block) -> Tensor:
+        return super().thresholds_of(self.units_of[block])
 
+    def before_gradients(self, blocks: Sequence[Block]) -> None:
+        def products(block: Block) -> Tensor:
+            return self.storage.read_gradient(block).to(self.kernels.dtype) * block.weight
+
+        self.pulls = self._sums(blocks, products)
+
+    def cut(self, block: Block, cooled: float, traced: bool = False) -> Cut:
+        return _UnitCut(self, block, cooled, traced)
+
+    @abstractmethod
     def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
-        """Repeat each unit's value over its weights, in scratch slot 2."""
-        per_unit[-1:].fill_(otherwise)
-        flat = self.kernels.empty(len(block.keep), slot=2)
-        for piece, part in zip(block.pieces, block.split(flat), strict=True):
-            self._fill(piece, part, per_unit)
-        return flat
+        """Repeat each unit's value over its weights. Weights in no unit get `otherwise`."""
 
-    @property
-    def _ranked(self) -> Sequence[Block]:
-        return self._blocks
+    @abstractmethod
+    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None: ...
 
     def _unit_scores(self, block: Block, span: slice) -> Tensor:
         return block.weight[span]
 
-    @abstractmethod
-    def _add(self, piece: Piece, values: Tensor, totals: Tensor) -> None: ...
+    def _sums(
+        self, blocks: Iterable[Block], values: Callable[[Block], Tensor]
+    ) -> dict[Block, Tensor]:
+        """Add up flat `values` of the blocks, per unit."""
+        totals = {units: torch.zeros_like(units.weight) for units in self._ranked}
+        for block in blocks:
+            self._add(block, values(block).to(self.kernels.dtype), totals[self.units_of[block]])
+        return totals
 
-    @abstractmethod
-    def _fill(self, piece: Piece, target: Tensor, per_unit: Tensor) -> None: ...
+
+class _UnitCut(BlockCut):
+    _chooser: UnitChooser
+
+    @cached_property
+    def score(self) -> Tensor:  # type: ignore[override]
+        units = self._chooser.units_of[self._block]
+        return self._chooser.lifted(units, units.weight).expand_as(units.weight)
+
+    def spread(self, per_unit: Tensor) -> Tensor:
+        return self._chooser.spread(self._block, per_unit, 1)
+
+    def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        """A bias or a norm's scale is masked, but is no part of its unit's score."""
+        chooser, direct = self._chooser, self.spread(mask).mul_(grad)
+        if chooser.storage.follows(self._block):
+            return direct
+        by_unit = slope * chooser.pulls[chooser.units_of[self._block]]
+        if chooser.scorer.signed:
+            by_score = chooser.spread(self._block, by_unit, 0)
+        else:  # The derivative of a norm X by one of its terms x is x / X.
+            by_unit /= self.score.clamp_min(torch.finfo(self._dtype).tiny)
+            by_score = chooser.spread(self._block, by_unit, 0).mul_(self._weight_scores.detach())
+        return direct.add_(self._through_scores(by_score))
 
 
 class TileChooser(UnitChooser):
     units = "blocks"
 
-    def __init__(self, pruner: Pruner, tile: Tile) -> None:
-        layers, area = pruner.layers, tile.outputs * tile.inputs
-        self._extents = [tile.extent(layer.input_axis) for layer in layers]
-        pools = [Pool(layer.size // area, [layer]) for layer in layers]
-        local_sizes = [local(layer.param).numel() // area for layer in layers]
-        super().__init__(pruner, pools, local_sizes, np.arange(len(layers)))
+    def __init__(self, storage: Storage, scorer: Scorer, tile: Tile) -> None:
+        area, dtype = tile.outputs * tile.inputs, storage.kernels.dtype
+        super().__init__(storage, scorer, {b: b.shortened(area, dtype) for b in storage.blocks})
+        self.pools = [Pool(layer.size // area, [layer]) for layer in storage.matrices]
+        self._stretches = {block: self._lay_out(block, tile) for block in storage.blocks}
 
-    def _add(self, piece: Piece, values: Tensor, totals: Tensor) -> None:
-        tiles, units = self._views(piece, values, totals)
-        units.add_(tiles.sum(1, keepdim=True).sum(3, keepdim=True))
+    def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
+        flat = per_unit.new_empty(len(block.keep))
+        for tiles, units in self._views(block, flat, per_unit):
+            # One row of each tile first, so that the large copy runs along whole rows.
+            tiles.copy_(units.expand(-1, 1, -1, tiles.shape[3], -1).contiguous())
+        return flat
 
-    def _fill(self, piece: Piece, target: Tensor, per_unit: Tensor) -> None:
-        tiles, units = self._views(piece, target, per_unit)
-        # One row of each tile first, so that the large copy runs along whole rows.
-        tiles.copy_(units.expand(-1, 1, -1, tiles.shape[3], -1).contiguous())
+    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None:
+        for tiles, units in self._views(block, values, totals):
+            units.add_(tiles.sum(1, keepdim=True).sum(3, keepdim=True))
 
-    def _views(self, piece: Piece, weights: Tensor, per_unit: Tensor) -> tuple[Tensor, Tensor]:
-        (height, width), (rows, columns, *kernel) = self._extents[piece.layer], piece.shape
-        down, across, depth = rows // height, columns // width, math.prod(kernel)
-        first_row = piece.rows.start // height if piece.rows else 0
-        units = per_unit[self._starts[piece.layer] + first_row * across * depth :]
-        return (
-            weights.view(down, height, across, width, depth),
-            units[: down * across * depth].view(down, 1, across, 1, depth),
-        )
+    def _lay_out(self, block: Block, tile: Tile) -> list[tuple[int, ...]]:
+        """The shapes of the block's rows of tiles. Neighbouring pieces that lie alike share one."""
+        shapes: list[tuple[int, ...]] = []
+        for piece in block.pieces:
+            height, width = tile.extent(self.storage.layers[piece.layer].input_axis)
+            rows, columns, *kernel = piece.shape
+            row = height, columns // width, width, math.prod(kernel)
+            above = shapes.pop()[0] if shapes and shapes[-1][1:] == row else 0
+            shapes.append((above + rows // height, *row))
+        return shapes
+
+    def _views(
+        self, block: Block, weights: Tensor, per_unit: Tensor
+    ) -> Iterable[tuple[Tensor, Tensor]]:
+        shapes = self._stretches[block]
+        pooled = [(down, 1, across, 1, depth) for down, _, across, _, depth in shapes]
+        return zip(_parts(weights, shapes), _parts(per_unit, pooled), strict=True)
 
 
 class ChannelChooser(UnitChooser):
+    """All channels are one block of units, with a piece for each tie."""
+
     units = "channels"
 
-    def __init__(self, pruner: Pruner, ties: Sequence[Tie]) -> None:
-        masked = pruner.storage.layers
-        index = {layer.name: number for number, layer in enumerate(masked)}
-        members = [[index[own.name] for own in tie.masked] for tie in ties]
-        pools = [
-            Pool(tie.width, [masked[number] for number in own if number < len(pruner.layers)])
-            for tie, own in zip(ties, members, strict=True)
-        ]
-        roots = np.array([own[0] for own in members])
-        super().__init__(pruner, pools, [tie.width for tie in ties], roots)
+    def __init__(self, storage: Storage, scorer: Scorer, ties: Sequence[Tie]) -> None:
+        starts = np.cumsum([0, *(tie.width for tie in ties)])
+        pieces = [Piece(pool, None, (tie.width,)) for pool, tie in enumerate(ties)]
+        units = Block(pieces, storage.kernels.upload(np.zeros(starts[-1])), torch.empty(0))
+        super().__init__(storage, scorer, dict.fromkeys(storage.blocks, units))
 
-        self._axes: dict[int, int] = {}
-        units: dict[int, Array] = {}
-        for tie, start in zip(ties, self._starts, strict=False):
-            for own in tie.masked:
-                number, channels = index[own.name], np.array(own.channels)
-                others = units.get(number, self._starts[-1])
-                units[number] = np.where(channels < 0, others, start + channels)
-                self._axes[number] = own.axis
-        self._units = {n: self.kernels.upload(own, torch.int64) for n, own in units.items()}
+        index = {layer.name: number for number, layer in enumerate(storage.layers)}
+        self.roots = np.array([index[tie.masked[0].name] for tie in ties])
+        self.pools, self._axes = [], {}
+        places: dict[int, Array] = {}
+        for pool, (tie, start) in enumerate(zip(ties, starts, strict=False)):
+            matrices = [n for part in tie.masked if (n := index[part.name]) < len(storage.matrices)]
+            self.pools.append(Pool(tie.width, [storage.layers[number] for number in matrices]))
+            self._pool_of[matrices] = pool
+            for part in tie.masked:
+                number, channels = index[part.name], np.array(part.channels)
+                others = places.get(number, starts[-1])
+                places[number] = np.where(channels < 0, others, start + channels)
+                self._axes[number] = part.axis
+        self._pool_of[self.roots] = np.arange(len(ties))
+        self._places = {n: self.kernels.upload(found, torch.int64) for n, found in places.items()}
+        """Each channel's unit. One past the last stands for none."""
 
-    def _add(self, piece: Piece, values: Tensor, totals: Tensor) -> None:
-        rows, units = self._views(piece, values)
-        # Unlike index_add_, this adds in a fixed order on CUDA, which keeps the ranks alike.
-        totals.index_put_((units,), rows.sum((0, 2)), accumulate=True)
+    def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
+        flat = per_unit.new_empty(len(block.keep))
+        padded = torch.nn.functional.pad(per_unit, (0, 1), value=otherwise)
+        for rows, places in self._views(block, flat):
+            rows.copy_(padded[places, None])
+        return flat
 
-    def _fill(self, piece: Piece, target: Tensor, per_unit: Tensor) -> None:
-        rows, units = self._views(piece, target)
-        rows.copy_(per_unit[units, None])
+    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None:
+        padded = totals.new_zeros(len(totals) + 1)
+        for rows, places in self._views(block, values):
+            # Unlike index_add_, this adds in a fixed order on CUDA, which keeps the ranks alike.
+            padded.index_put_((places,), rows.sum((0, 2)), accumulate=True)
+        totals += padded[:-1]
 
-    def _views(self, piece: Piece, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weights with their channels on the middle axis, and each channel's unit."""
-        axis, units = self._axes[piece.layer], self._units[piece.layer]
-        rows = weights.view(math.prod(piece.shape[:axis]), piece.shape[axis], -1)
-        return rows, units if axis else piece.of(units)
+    def _views(self, block: Block, flat: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+        """Each piece with its channels on the middle axis, and each channel's unit."""
+        for piece, part in zip(block.pieces, block.split(flat), strict=True):
+            axis, places = self._axes[piece.layer], self._places[piece.layer]
+            rows = part.view(math.prod(piece.shape[:axis]), piece.shape[axis], -1)
+            yield rows, places if axis else piece.of(places)
+
+
+def _parts(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 def _held(block: Block) -> Tensor:

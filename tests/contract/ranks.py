@@ -45,13 +45,6 @@ class Model(Net):
         self.log("val_loss", self.loss(batch), sync_dist=True)
 
 
-class Unshared(Net):
-    def setup(self, stage):
-        """Lightning gives ranks weights of their own after a spawn, but not from a fork server."""
-        for param in self.parameters():
-            param.data = param.data.clone()
-
-
 def whole(model):
     state = model.state_dict()
     return {
@@ -66,6 +59,7 @@ CASES = {name: (method, {}, False) for name, method in METHODS.items()} | {
 }
 PATTERN_CASES = {
     "2:4": (PDPCallback, {"sparsity": 0.5, "pattern": "2:4"}, False),
+    "2:4, movement": (METHODS["movement"], {"sparsity": 0.5, "pattern": "2:4"}, False),
     "1x4": (PDPCallback, {"pattern": "1x4"}, False),
     "1x4, ties": (PDPCallback, {"pattern": "1x4"}, True),
     "channel": (PDPCallback, {"sparsity": 0.4, "pattern": "channel"}, False),

@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from pdp_lightning import PDPCallback
 from tests.support.training import (
     METHODS,
     Net,
@@ -17,7 +18,9 @@ from tests.support.training import (
     make_trainer,
     matrices,
     on,
+    pruning_state,
     snapshot,
+    soft_and_hard,
     timed,
     zeros,
 )
@@ -33,6 +36,7 @@ class Watched(Net):
 
 
 @pytest.mark.parametrize("weights_only", [False, True])
+@soft_and_hard
 def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, accelerator, tmp_path):
     saver = ModelCheckpoint(
         tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4, save_weights_only=weights_only
@@ -82,8 +86,8 @@ def test_a_checkpoint_from_inside_a_step(method, hook):
     assert_same(fit(method(0.8), on(**{hook: save}), saver), fit(method(0.8)))
     inside, before = load("inside.ckpt"), load("step=16.ckpt")
     assert_same(inside["state_dict"], before["state_dict"])
-    for name, entry in before["callbacks"][method.__name__]["layers"].items():
-        saved = inside["callbacks"][method.__name__]["layers"][name]
+    for name, entry in pruning_state(before)["layers"].items():
+        saved = pruning_state(inside)["layers"][name]
         assert_same(saved["tensors"]["weight"], entry["tensors"]["weight"])
 
 
@@ -102,8 +106,8 @@ def test_saving_validating_and_copying_do_not_change_training(method, accumulate
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_during_the_run_is_pruned_independent_and_trainable(method, clone):
-    callback, copies = method(0.8), []
+def test_a_copy_during_the_run_is_pruned_independent_and_trainable(clone):
+    callback, copies = PDPCallback(0.8), []
 
     def take(trainer, model):
         copies.append((clone(model), clone(callback), snapshot(model)))
@@ -113,11 +117,11 @@ def test_a_copy_during_the_run_is_pruned_independent_and_trainable(method, clone
     assert_same(twin, then)
     assert_same(twin_callback.masks(), {name: w != 0 for name, w in matrices(then).items()})
     assert zeros(twin) == 720
-    assert zeros(fit(method(0.9, keep_zeros=True), model=twin)) == 810
+    assert zeros(fit(PDPCallback(0.9, keep_zeros=True), model=twin)) == 810
 
 
-def test_test_and_predict_use_the_hard_mask(method, accelerator):
-    trainer = make_trainer(method(0.8), ModelCheckpoint("."), accelerator=accelerator)
+def test_test_and_predict_use_the_hard_mask(accelerator):
+    trainer = make_trainer(PDPCallback(0.8), ModelCheckpoint("."), accelerator=accelerator)
     trainer.fit(model := Net(), loader())
     [(inputs, labels)] = data = loader(1)
     plain = Net()

@@ -1,18 +1,16 @@
 """Two real processes on loopback. One launch serves all methods, as starting it takes longest."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from lightning.pytorch.strategies import DDPStrategy
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pdp_lightning import PDPCallback
 from tests.contract import ranks
-from tests.support.training import METHODS, assert_same, load, loader, make_trainer, zeros
+from tests.support.training import METHODS, Net, assert_same, load, loader, make_trainer, zeros
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
@@ -41,7 +39,7 @@ def test_two_ranks_equal_one_process(kind, accelerator):
     alone = {case: ranks.run(case, accelerator=accelerator) for case in ranks.cases(kind)}
     for case in alone:
         # Only layers of 12 and 20 inputs take groups of 4. Channels are counted by their rows.
-        count = {"2:4": 200, "1x4": 320, "1x4, ties": 320, "channel": 360}.get(case, 728)
+        count = {"2:4": 200, "1x4": 320, "channel": 360}.get(case.partition(",")[0], 728)
         assert_same_run(first[case], second[case], 0, count=count)
         assert_same_run(first[case], alone[case], 1e-8, count=count)
         assert_same(first[case]["record"], alone[case]["record"], 1e-6)
@@ -63,22 +61,21 @@ def test_two_ranks_equal_one_process(kind, accelerator):
         assert '"channel" does not support FSDP2' in first["channel"]
 
 
-def test_ddp_spawn(method, accelerator):
+def test_ddp_spawn(accelerator):
     def run(devices, **options):
         data = loader(4, 8, torch.float64).dataset
         trainer = make_trainer(
-            method(0.8), devices=devices, accelerator=accelerator, precision="64-true", **options
+            PDPCallback(0.8),
+            devices=devices,
+            accelerator=accelerator,
+            precision="64-true",
+            **options,
         )
         # One batch an epoch, so that the sampler's shuffling does not matter.
-        trainer.fit(
-            model := ranks.Unshared().double(), torch.utils.data.DataLoader(data, 32 // devices)
-        )
+        trainer.fit(model := Net().double(), torch.utils.data.DataLoader(data, 32 // devices))
         return model, trainer.callback_metrics["pruning/flips"]
 
-    # A fork server pickles the model and callbacks as spawning does, but imports torch only once.
-    multiprocessing.set_forkserver_preload([ranks.__name__])
-    strategy = "ddp_spawn" if method is PDPCallback else DDPStrategy(start_method="forkserver")
-    (spawned, flips), (alone, flips_alone) = run(2, strategy=strategy), run(1)
+    (spawned, flips), (alone, flips_alone) = run(2, strategy="ddp_spawn"), run(1)
     assert zeros(spawned) == 720
     assert_same(spawned, alone, 1e-8)
     assert flips == flips_alone

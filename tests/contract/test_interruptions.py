@@ -5,9 +5,10 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
-from pdp_lightning._engine.kernels import HostKernels
-from pdp_lightning._engine.selection import Selection
-from pdp_lightning._engine.storage import Storage
+from pdp_lightning import PDPCallback
+from pdp_lightning._patterns.selection import Selection
+from pdp_lightning._weights.kernels import HostKernels
+from pdp_lightning._weights.storage import Storage
 from tests.support.training import (
     Net,
     assert_same,
@@ -17,7 +18,9 @@ from tests.support.training import (
     make_trainer,
     matrices,
     on,
+    pruning_state,
     snapshot,
+    soft_and_hard,
     timed,
     zeros,
 )
@@ -47,6 +50,7 @@ def states(method, small_blocks=False):
     "hook",
     ["train_batch_start", "before_backward", "before_optimizer_step", "validation_batch_end"],
 )
+@soft_and_hard
 def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, hook, error):
     def fail(trainer, model):
         if trainer.global_step == 16:
@@ -60,7 +64,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
     assert_same(model, weights)
     assert_same(callback.stored_weights(), stored)
     model.trainer.save_checkpoint("after.ckpt")
-    saved = load("after.ckpt")["callbacks"][method.__name__]["layers"]
+    saved = pruning_state(load("after.ckpt"))["layers"]
     assert_same({name: entry["tensors"]["weight"] for name, entry in saved.items()}, stored)
 
 
@@ -69,6 +73,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
     ("owner", "name"),
     [(Storage, "write"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
 )
+@soft_and_hard
 def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_kernels):
     use_kernels(HostKernels, 200)
     possible = [states(method, small_blocks=True)[step] for step in (15, 16)]
@@ -94,6 +99,7 @@ def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_ke
 
 
 @pytest.mark.filterwarnings("ignore:Training was interrupted", "ignore:.*without a model")
+@soft_and_hard
 def test_a_crashed_run_can_be_finished(method):
     failures = [RuntimeError]
 
@@ -115,12 +121,12 @@ def test_a_crashed_run_can_be_finished(method):
     assert zeros(model) == 720
 
 
-def test_a_run_cut_short_says_so(method):
+def test_a_run_cut_short_says_so():
     def stop(trainer, model):
         trainer.should_stop = trainer.global_step == 15
 
     with pytest.warns(UserWarning, match="short of the 80.00% due at step 24") as caught:
-        model = fit(timed(method, 0.8), on(train_batch_end=stop))
+        model = fit(timed(PDPCallback, 0.8), on(train_batch_end=stop))
     assert 0 < zeros(model) < 720
     assert any(f"at {zeros(model) / 900:.2%}" in str(warning.message) for warning in caught)
 

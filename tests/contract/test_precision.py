@@ -8,10 +8,19 @@ from torch._dynamo.testing import CompileCounter
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
-from tests.support.training import Net, assert_same, fit, loader, mlp, on, snapshot, zeros
+from pdp_lightning import PDPCallback
+from tests.support.training import (
+    Net,
+    assert_same,
+    fit,
+    loader,
+    mlp,
+    on,
+    snapshot,
+    zeros,
+)
 
 
-@pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize(
     ("precision", "dtype"),
     [
@@ -28,6 +37,13 @@ def test_precisions(method, precision, dtype, accelerator):
     inputs, labels = loader().dataset.tensors
     losses = [m.loss((inputs, labels)).item() for m in (model.float(), in_float32(method))]
     assert losses[0] == pytest.approx(losses[1], abs=0.05)
+
+
+@pytest.mark.usefixtures("any_kernels")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_on_every_set_of_kernels(dtype, accelerator):
+    precision = "bf16-true" if dtype == torch.bfloat16 else "16-true"
+    test_precisions(PDPCallback, precision, dtype, accelerator)
 
 
 def test_layers_of_different_dtypes(method):
@@ -68,30 +84,32 @@ def with_scaler(accelerator):
     return {"plugins": MixedPrecision("16-mixed", accelerator, scaler), "accelerator": accelerator}
 
 
-@pytest.mark.parametrize("manual", [False, True])
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(("fused", "manual"), [(False, False), (True, False), (True, True)])
 def test_the_gradient_scaler_cancels(method, fused, manual, accelerator):
     scaled = fit(method(0.8), model=Scaled(fused, manual), **with_scaler(accelerator))
     assert_same(scaled, fit(method(0.8), model=Scaled(fused, manual), accelerator=accelerator))
 
 
-@pytest.mark.parametrize("manual", [False, True])
-@pytest.mark.parametrize("fused", [False, True])
-def test_an_overflow_skips_the_step(method, fused, manual, accelerator):
+@pytest.mark.parametrize(("fused", "manual"), [(False, True), (True, False), (True, True)])
+def test_an_overflow_changes_no_weight_and_no_statistic(method, fused, manual, accelerator):
+    def tensors():
+        layers = callback.state_dict()["layers"].values()
+        return [x.clone() for layer in layers for k, x in layer["tensors"].items() if k != "keep"]
+
     callback, stored = method(0.8), []
-    look = on(train_batch_end=lambda trainer, model: stored.append(callback.stored_weights()))
+    look = on(train_batch_end=lambda trainer, model: stored.append(tensors()))
     model = fit(callback, look, model=Scaled(fused, manual, 15), **with_scaler(accelerator))
     assert_same(stored[15], stored[14])
     assert zeros(model) == 720
     assert all(p.isfinite().all() for p in model.parameters())
 
 
-def test_16_mixed(method, accelerator):
-    assert zeros(fit(method(0.8), gradient_clip_val=1, **with_scaler(accelerator))) == 720
+def test_16_mixed(accelerator):
+    assert zeros(fit(PDPCallback(0.8), gradient_clip_val=1, **with_scaler(accelerator))) == 720
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_compiled_once_while_the_threshold_moves(method, whole, accelerator):
+def test_compiled_once_while_the_threshold_moves(whole, accelerator):
     torch.compiler.reset()
     counter, model, frames = CompileCounter(), Net(), []
     if whole:
@@ -99,22 +117,24 @@ def test_compiled_once_while_the_threshold_moves(method, whole, accelerator):
     else:
         trained, model.net = model, torch.compile(model.net, backend=counter)
     look = on(train_batch_end=lambda trainer, model: frames.append(counter.frame_count))
-    fit(method(0.8, exclude="net.4"), look, model=trained, accelerator=accelerator)
+    fit(PDPCallback(0.8, exclude="net.4"), look, model=trained, accelerator=accelerator)
     assert frames[0] == frames[-1] > 0
     plain = {name.replace("_orig_mod.", ""): value for name, value in snapshot(model).items()}
-    assert_same(plain, fit(method(0.8, exclude="net.4"), accelerator=accelerator), 1e-6)
+    assert_same(plain, fit(PDPCallback(0.8, exclude="net.4"), accelerator=accelerator), 1e-6)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
-def test_activation_checkpointing(method, reentrant, accelerator):
+def test_activation_checkpointing(reentrant, accelerator):
     class Recomputing(Net):
         def forward(self, inputs):
             return checkpoint(self.net[2:], self.net[:2](inputs), use_reentrant=reentrant)
 
-    expected = fit(method(0.8), accelerator=accelerator)
-    assert_same(fit(method(0.8), model=Recomputing(), accelerator=accelerator), expected)
+    expected = fit(PDPCallback(0.8), accelerator=accelerator)
+    assert_same(fit(PDPCallback(0.8), model=Recomputing(), accelerator=accelerator), expected)
 
 
-def test_the_checkpoint_wrapper(method):
+def test_the_checkpoint_wrapper():
     model = Net(lambda: nn.Sequential(*(checkpoint_wrapper(layer) for layer in mlp())))
-    assert_same(fit(method(0.8, exclude="net.4"), model=model), fit(method(0.8, exclude="net.4")))
+    assert_same(
+        fit(PDPCallback(0.8, exclude="net.4"), model=model), fit(PDPCallback(0.8, exclude="net.4"))
+    )

@@ -7,6 +7,7 @@ from lightning.pytorch import demos
 from lightning.pytorch.demos.lstm import SimpleLSTM
 from torch import nn
 
+from pdp_lightning import PDPCallback
 from tests.support.training import assert_same, fit, zeros
 
 TOKENS = torch.randint(1, 50, (4, 8), generator=torch.Generator().manual_seed(0))
@@ -56,25 +57,25 @@ def resnet(hf):
 
 
 @pytest.mark.parametrize("build", [gpt2, bert, resnet])
-def test_hugging_face(method, build, accelerator, tmp_path):
+def test_hugging_face(build, accelerator, tmp_path):
     import transformers
 
     torch.manual_seed(0)
     net, batch, prunable = build(transformers)
-    prune(method, net.train(), lambda net, batch: net(**batch).loss, batch, accelerator)
+    prune(PDPCallback, net.train(), lambda net, batch: net(**batch).loss, batch, accelerator)
     net.save_pretrained(tmp_path)
     loaded = type(net).from_pretrained(tmp_path)
     assert_same(loaded, net)
     assert zeros(loaded) == round(0.75 * prunable)
 
 
-def test_lightnings_transformer(method, accelerator):
+def test_lightnings_transformer(accelerator):
     def loss(net, tokens):
         return nn.functional.nll_loss(net(tokens, tokens), tokens.flatten())
 
     torch.manual_seed(0)
     net = demos.Transformer(vocab_size=50, ninp=16, nhead=2, nhid=16, nlayers=1, dropout=0)
-    model = prune(method, net, loss, TOKENS, accelerator)
+    model = prune(PDPCallback, net, loss, TOKENS, accelerator)
     assert zeros(net) == 0.75 * ((6 + 10) * 16 * 16 + 50 * 16)
     assert model.losses[-1] < model.losses[0]
     # Without gradients, attention takes its fused path, which reads the parameters directly.
@@ -84,24 +85,24 @@ def test_lightnings_transformer(method, accelerator):
         assert_same(encoder(inputs), slow, 1e-5)
 
 
-def test_lightnings_lstm(method, accelerator):
+def test_lightnings_lstm(accelerator):
     def loss(net, tokens):
         hidden = net.init_hidden(len(tokens))
         return nn.functional.nll_loss(net(tokens, hidden)[0], tokens.flatten())
 
     torch.manual_seed(0)
     net = SimpleLSTM(vocab_size=50, ninp=16, nhid=16, nlayers=2, dropout=0)
-    model = prune(method, net, loss, TOKENS, accelerator)
+    model = prune(PDPCallback, net, loss, TOKENS, accelerator)
     assert zeros(net) == 0.75 * (2 * 8 * 16 * 16 + 50 * 16)
     assert model.losses[-1] < model.losses[0]
 
 
-def test_gru_and_transposed_convolution(method, accelerator):
+def test_gru_and_transposed_convolution(accelerator):
     def loss(net, images):
         return net["gru"](net["up"](images[..., :3, :3]).flatten(2))[0].square().mean()
 
     torch.manual_seed(0)
     net = nn.ModuleDict({"up": nn.ConvTranspose2d(3, 4, 2), "gru": nn.GRU(16, 8)})
-    model = prune(method, net, loss, IMAGES, accelerator)
+    model = prune(PDPCallback, net, loss, IMAGES, accelerator)
     assert zeros(net) == 0.75 * (3 * 4 * 4 + 3 * 8 * (16 + 8))
     assert model.losses[-1] < model.losses[0]

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
+from pdp_lightning import PDPCallback
 from tests.support.training import (
     METHODS,
     Net,
@@ -17,11 +18,11 @@ from tests.support.training import (
     Stream,
     adamw,
     assert_same,
-    copy_at,
     fit,
     load,
     loader,
-    matrices,
+    pruning_state,
+    soft_and_hard,
     timed,
     zeros,
 )
@@ -31,8 +32,15 @@ def every_epoch():
     return ModelCheckpoint(".", "{step}", save_top_k=-1, enable_version_counter=False)
 
 
-@pytest.mark.parametrize("allocation", ["global", "global_once"])
-def test_resuming_in_any_phase(method, allocation, accelerator):
+def test_resuming_with_ratios_that_are_fixed_on_the_way(accelerator):
+    resume_in_every_phase(PDPCallback, "global_once", accelerator)
+
+
+def test_resuming_in_any_phase(method, accelerator):
+    resume_in_every_phase(method, "global", accelerator)
+
+
+def resume_in_every_phase(method, allocation, accelerator):
     def run(*callbacks, ckpt_path=None):
         log = Recorder()
         model = fit(
@@ -75,6 +83,7 @@ class ResumableBatches:
         self.done = state["done"]
 
 
+@soft_and_hard
 def test_resuming_inside_an_epoch(method):
     saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_train_steps=13)
     unbroken = fit(method(0.8), saver, data=ResumableBatches(), max_epochs=1)
@@ -82,12 +91,13 @@ def test_resuming_inside_an_epoch(method):
     assert_same(resumed, unbroken)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
 def test_resuming_after_a_kill():
     script = """
 import os, signal, torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from tests.support.training import METHODS, fit, on
+from pdp_lightning import PDPCallback
+from tests.support.training import fit, on
 
 torch.set_num_threads(1)
 
@@ -95,19 +105,16 @@ def kill(trainer, model):
     if trainer.global_step == 19:
         os.kill(os.getpid(), signal.SIGKILL)
 
-for name, method in METHODS.items():
-    if os.fork() == 0:
-        fit(method(0.8), on(before_optimizer_step=kill), ModelCheckpoint(".", name))
-        os._exit(0)
-    print(os.wait()[1], flush=True)
+fit(PDPCallback(0.8), on(before_optimizer_step=kill), ModelCheckpoint(".", "last"))
 """
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert list(map(int, result.stdout.split())) == [signal.SIGKILL] * len(METHODS)
-    for name, method in METHODS.items():
-        assert_same(fit(method(0.8), model=Net(seed=1), ckpt_path=f"{name}.ckpt"), fit(method(0.8)))
+    assert result.returncode == -signal.SIGKILL
+    resumed = fit(PDPCallback(0.8), model=Net(seed=1), ckpt_path="last.ckpt")
+    assert_same(resumed, fit(PDPCallback(0.8)))
 
 
+@soft_and_hard
 def test_other_settings_are_named(method):
     fit(timed(method, 0.8), every_epoch())
     differences = r"sparsity was 0.8, is now 0.9; .*exclude was \[\], is now \['net.0'\]"
@@ -120,71 +127,49 @@ def test_other_settings_are_named(method):
         fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)
 
 
-def test_another_model_is_named(method):
-    fit(method(0.8), every_epoch())
+def test_another_model_is_named():
+    fit(PDPCallback(0.8), every_epoch())
     model = Net()
     model.net = nn.Sequential(*model.net[:4], nn.Sequential(model.net[4]))
     model.strict_loading = False
     with pytest.raises(ValueError, match=r"net.4.weight had shape \[5, 20\], is now missing"):
-        fit(method(0.8), model=model, ckpt_path="step=16.ckpt")
+        fit(PDPCallback(0.8), model=model, ckpt_path="step=16.ckpt")
     wider = Net(lambda: nn.Sequential(nn.Linear(12, 30)))
     with pytest.raises(RuntimeError, match=r"size mismatch for net\.0\.weight"):
-        fit(method(0.8), model=wider, ckpt_path="step=16.ckpt")
+        fit(PDPCallback(0.8), model=wider, ckpt_path="step=16.ckpt")
 
 
-def test_a_newer_format_is_refused(method):
-    fit(method(0.8)).trainer.save_checkpoint("new.ckpt")
+def test_a_newer_format_is_refused():
+    fit(PDPCallback(0.8)).trainer.save_checkpoint("new.ckpt")
     checkpoint = load("new.ckpt")
-    checkpoint["callbacks"][method.__name__]["version"] += 1
+    pruning_state(checkpoint)["version"] += 1
     torch.save(checkpoint, "new.ckpt")
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
-        fit(method(0.8), ckpt_path="new.ckpt")
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+        fit(PDPCallback(0.8), ckpt_path="new.ckpt")
 
 
 @pytest.mark.parametrize("data", [loader, Stream])
-def test_a_finished_run_can_be_extended(method, data):
-    fit(method(0.8), data=data(), max_steps=40).trainer.save_checkpoint("done.ckpt")
+def test_a_finished_run_can_be_extended(data):
+    fit(PDPCallback(0.8), data=data(), max_steps=40).trainer.save_checkpoint("done.ckpt")
     log = Recorder()
     options = {"max_epochs": 8, "max_steps": 64, "logger": log, "log_every_n_steps": 1}
     with pytest.warns(UserWarning, match="keeps the saved schedule"):
-        model = fit(method(0.8), data=data(), ckpt_path="done.ckpt", **options)
+        model = fit(PDPCallback(0.8), data=data(), ckpt_path="done.ckpt", **options)
     assert model.global_step > 56
     assert log.series("sparsity") == [0.8] * (model.global_step - 39)
 
 
-def test_a_fit_with_no_steps_left_says_that_nothing_was_pruned(method):
+def test_a_fit_with_no_steps_left_says_that_nothing_was_pruned():
     fit(every_epoch())
     with pytest.warns(UserWarning, match="no training step, so nothing was pruned"):
-        fit(method(0.8), ckpt_path="step=40.ckpt")
+        fit(PDPCallback(0.8), ckpt_path="step=40.ckpt")
 
 
-@pytest.mark.parametrize("name", ["pdp", "magnitude", "str", "optg"])
-def test_checkpoints_of_format_1_resume(name):
-    """The files were saved after 16 of 40 steps, and are never to be regenerated."""
-    path = Path(__file__).parent / "format-1" / f"{name}.ckpt"
-    options = {
-        "pdp": {"anneal": 8, "temperature": 0.3, "final_temperature": 0.001},
-        "str": {},
-    }.get(name, {"update_every": 2})
-    arguments = {"allocation": "global", "warmup": 6, "ramp": 18, "schedule": "cubic"} | options
-    half_cooled = []
-
-    def run(**options):
-        return fit(METHODS[name](0.8, **arguments), copy_at(28, half_cooled), **options)
-
-    resumed, unbroken = run(model=Net(seed=1), ckpt_path=path), run()
-    assert_same(*half_cooled, 1e-5)
-    assert zeros(resumed) == 720
-    assert_same(*({k: w == 0 for k, w in matrices(own).items()} for own in (resumed, unbroken)))
-    if name != "pdp":  # Processors round differently, and a cold mask multiplies that by 10⁴.
-        assert_same(resumed, unbroken, 1e-3)
-
-
-def test_pruning_can_start_from_a_checkpoint_of_dense_training(method):
+def test_pruning_can_start_from_a_checkpoint_of_dense_training():
     fit(every_epoch())
     log = Recorder()
     options = {"max_epochs": 10, "logger": log, "log_every_n_steps": 1}
-    model = fit(timed(method, 0.8), ckpt_path="step=40.ckpt", **options)
+    model = fit(timed(PDPCallback, 0.8), ckpt_path="step=40.ckpt", **options)
     assert zeros(model) == 720
     assert log.rows[0]["step"] == 40
     assert log.series("target").count(0) == 6

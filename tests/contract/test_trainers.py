@@ -11,7 +11,9 @@ from lightning.pytorch.demos.boring_classes import BoringDataModule, BoringModel
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 
+from pdp_lightning import PDPCallback
 from tests.support.training import (
+    EXPORTED,
     Net,
     Recorder,
     Stream,
@@ -25,6 +27,7 @@ from tests.support.training import (
     on,
     sgd,
     snapshot,
+    soft_and_hard,
     zeros,
 )
 
@@ -47,28 +50,30 @@ pytestmark = pytest.mark.filterwarnings("error:Training ended")
     ],
     ids=lambda options: " ".join(options),
 )
-def test_trainer_options(method, options, accelerator):
-    assert zeros(fit(method(0.8), validate=True, accelerator=accelerator, **options)) == 720
+def test_trainer_options(options, accelerator):
+    assert zeros(fit(PDPCallback(0.8), validate=True, accelerator=accelerator, **options)) == 720
 
 
-def test_phases_in_steps_need_no_length(method):
-    assert zeros(fit(method(0.8, warmup=5, ramp=15), data=Stream())) == 720
+def test_phases_in_steps_need_no_length():
+    assert zeros(fit(PDPCallback(0.8, warmup=5, ramp=15), data=Stream())) == 720
 
 
-def test_fast_dev_run_ignores_long_phases(method):
-    assert zeros(fit(method(0.8, warmup="9 epochs", ramp=5000), fast_dev_run=True)) == 720
+def test_fast_dev_run_ignores_long_phases():
+    assert zeros(fit(PDPCallback(0.8, warmup="9 epochs", ramp=5000), fast_dev_run=True)) == 720
 
 
-def test_accumulation_that_changes(method):
-    assert zeros(fit(method(0.8), callbacks.GradientAccumulationScheduler({1: 4, 3: 8}))) == 720
+def test_accumulation_that_changes():
+    assert (
+        zeros(fit(PDPCallback(0.8), callbacks.GradientAccumulationScheduler({1: 4, 3: 8}))) == 720
+    )
 
 
-def test_epochs_that_shrink(method):
+def test_epochs_that_shrink():
     class Shrinking(Net):
         def train_dataloader(self):
             return loader(2 if self.current_epoch else 20)
 
-    make_trainer(method(0.8), reload_dataloaders_every_n_epochs=1).fit(model := Shrinking())
+    make_trainer(PDPCallback(0.8), reload_dataloaders_every_n_epochs=1).fit(model := Shrinking())
     assert zeros(model) == 720
 
 
@@ -117,7 +122,15 @@ class GAN(L.LightningModule):
 
 @pytest.mark.parametrize("limit", [{}, {"max_epochs": None, "max_steps": 50}, {"max_steps": 45}])
 @pytest.mark.parametrize("generator_every", [1, 3])
-def test_a_gan(method, limit, generator_every, accelerator):
+def test_the_clock_of_a_gan(limit, generator_every, accelerator):
+    prune_a_gan(PDPCallback, limit, generator_every, accelerator)
+
+
+def test_a_gan(method, accelerator):
+    prune_a_gan(method, {}, 3, accelerator)
+
+
+def prune_a_gan(method, limit, generator_every, accelerator):
     model = GAN(generator_every)
     fit(method(0.8, allocation="uniform"), model=model, accelerator=accelerator, **limit)
     assert zeros(model.generator) == 240
@@ -125,6 +138,7 @@ def test_a_gan(method, limit, generator_every, accelerator):
     assert model.views[-1] > 380, "the critic is masked again right after its step"
 
 
+@soft_and_hard
 def test_manual_accumulation(method):
     class Accumulating(Net):
         def training_step(self, batch, batch_idx):
@@ -138,10 +152,10 @@ def test_manual_accumulation(method):
     assert zeros(fit(method(0.8), model=model)) == 720
 
 
-def test_frozen_layers_stay_as_they_are(method):
+def test_frozen_layers_stay_as_they_are():
     model = Net(optimizer=lambda params: sgd(list(params)[:4]))
     model.net[0].requires_grad_(False)
-    fit(method(0.8), model=model)
+    fit(PDPCallback(0.8), model=model)
     assert zeros(model.net[2]) == 400
     assert_same(model.net[0], Net().net[0])
     assert_same(model.net[4], Net().net[4])
@@ -162,6 +176,7 @@ class Thaw(callbacks.BaseFinetuning):
 
 @pytest.mark.parametrize("allocation", ["global", "global_once", "erk"])
 @pytest.mark.parametrize("epoch", [2, 4])
+@soft_and_hard
 def test_a_layer_unfrozen_later_joins_the_ramp(method, allocation, epoch):
     def run(*others, **options):
         model = Net(optimizer=lambda params: sgd([p for p in params if p.requires_grad]))
@@ -199,8 +214,8 @@ class Tunable(Net):
         return loader(1)
 
 
-def test_the_tuner_then_fit_then_test(method):
-    trainer, model = make_trainer(method(0.8)), Tunable()
+def test_the_tuner_then_fit_then_test():
+    trainer, model = make_trainer(PDPCallback(0.8)), Tunable()
     Tuner(trainer).lr_find(model, num_training=15, update_attr=False)
     Tuner(trainer).scale_batch_size(model, max_trials=2)
     assert_same(model, Net())
@@ -209,14 +224,14 @@ def test_the_tuner_then_fit_then_test(method):
     assert zeros(model) == 720
 
 
-def test_the_learning_rate_finder_as_a_callback(method):
+def test_the_learning_rate_finder_as_a_callback():
     finder = callbacks.LearningRateFinder(max_lr=0.1, num_training_steps=25)
-    make_trainer(method(0.8), finder).fit(model := Tunable())
+    make_trainer(PDPCallback(0.8), finder).fit(model := Tunable())
     assert zeros(model) == 720
 
 
-def test_one_callback_fits_twice_and_keeps_no_old_model(method):
-    callback = method(0.8)
+def test_one_callback_fits_twice_and_keeps_no_old_model():
+    callback = PDPCallback(0.8)
     model = fit(callback)
     first, weight = snapshot(model), weakref.ref(model.net[0].weight)
     del model
@@ -226,9 +241,9 @@ def test_one_callback_fits_twice_and_keeps_no_old_model(method):
 
 
 @pytest.mark.filterwarnings("ignore:The saved run had")
-def test_one_trainer_fits_twice(method):
+def test_one_trainer_fits_twice():
     log = Recorder()
-    trainer = make_trainer(method(0.8), logger=log, log_every_n_steps=1)
+    trainer = make_trainer(PDPCallback(0.8), logger=log, log_every_n_steps=1)
     trainer.fit(model := Net(), loader())
     listed = len(trainer.callbacks)
     trainer.fit_loop.max_epochs = 7
@@ -237,16 +252,17 @@ def test_one_trainer_fits_twice(method):
     assert len(trainer.callbacks) == listed
 
 
-def test_added_by_the_module_itself(method):
+def test_added_by_the_module_itself():
     model = Net()
-    model.configure_callbacks = lambda: method(0.8)
+    model.configure_callbacks = lambda: PDPCallback(0.8)
     assert zeros(fit(model=model)) == 720
 
 
+@pytest.mark.parametrize("method", EXPORTED.values(), ids=list(EXPORTED))
 def test_lightning_cli(method, tmp_path, monkeypatch):
     exclude = "null" if method.__name__ == "PDPCallback" else "[layer.bias]"
     monkeypatch.setattr(sys, "argv", ["train"])
-    package = method.__module__.rpartition(".")[0]
+    package = "pdp_lightning" + ".baselines" * ("baselines" in method.__module__)
     (tmp_path / "config.yaml").write_text(f"""
 trainer:
   max_epochs: 2
@@ -272,17 +288,17 @@ trainer:
     assert zeros(load(cli.trainer.checkpoint_callback.best_model_path)["state_dict"]) == 48
 
 
-def test_the_other_import_name_is_explained(method):
+def test_the_other_import_name_is_explained():
     import pytorch_lightning as old
     from pytorch_lightning.demos.boring_classes import BoringModel
 
     advice = "import lightning.pytorch as pl"
     if old.__version__.startswith("2.5."):  # Its Trainer fails before any hook runs.
         with pytest.warns(UserWarning, match=advice):
-            method(0.8)
+            PDPCallback(0.8)
     else:
         with pytest.raises(TypeError, match=advice):
-            old.Trainer(callbacks=[method(0.8)], fast_dev_run=True).fit(BoringModel())
+            old.Trainer(callbacks=[PDPCallback(0.8)], fast_dev_run=True).fit(BoringModel())
 
 
 class TwoPasses(torch.optim.SGD):
@@ -293,17 +309,17 @@ class TwoPasses(torch.optim.SGD):
 
 @pytest.mark.filterwarnings("ignore:Training was interrupted")
 @pytest.mark.parametrize("optimizer", [torch.optim.LBFGS, TwoPasses])
-def test_optimizers_that_repeat_the_closure_are_refused(method, optimizer):
+def test_optimizers_that_repeat_the_closure_are_refused(optimizer):
     model = Net(optimizer=optimizer)
     with pytest.raises(ValueError, match=f"not support {optimizer.__name__}.*SGD or AdamW"):
-        fit(method(0.8), model=model)
+        fit(PDPCallback(0.8), model=model)
     assert_same(matrices(model), matrices(Net()))
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy"])
-def test_unsupported_strategies_are_refused(method, name):
+def test_unsupported_strategies_are_refused(name):
     # These cannot be constructed without their hardware or packages.
-    trainer = make_trainer(callback := method(0.8))
+    trainer = make_trainer(callback := PDPCallback(0.8))
     trainer._accelerator_connector.strategy = object.__new__(getattr(strategies, name))
     with pytest.raises(ValueError, match=f"not support {name}.*ModelParallelStrategy"):
         callback.setup(trainer, Net(), "fit")

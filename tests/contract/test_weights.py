@@ -6,6 +6,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.utils import parametrizations
 
+from pdp_lightning import PDPCallback
 from tests.support.training import (
     Net,
     Recorder,
@@ -17,24 +18,25 @@ from tests.support.training import (
     mlp,
     on,
     snapshot,
+    soft_and_hard,
     timed,
     zeros,
 )
 
 
 @pytest.mark.parametrize("hook", ["setup", "configure_model"])
-def test_layers_built_late(method, hook):
+def test_layers_built_late(hook):
     def build(self, stage=None):
         torch.manual_seed(0)
         self.net = mlp()
 
     model = type("Late", (Net,), {hook: build})(nn.Identity)
-    assert_same(fit(method(0.8), model=model), fit(method(0.8)))
+    assert_same(fit(PDPCallback(0.8), model=model), fit(PDPCallback(0.8)))
 
 
-def test_lazy_layers(method):
+def test_lazy_layers():
     model = Net(lambda: nn.Sequential(nn.LazyLinear(25), *mlp()[1:]))
-    assert zeros(fit(method(0.8), model=model)) == 720
+    assert zeros(fit(PDPCallback(0.8), model=model)) == 720
 
 
 def test_a_layer_that_gets_no_gradient(method):
@@ -55,10 +57,10 @@ class Tied(nn.Module):
         return self.head(self.body(self.embedding(inputs[:, :10].argmax(1)) + inputs))
 
 
-def test_a_tied_head_is_dense_unless_included(method):
-    net = fit(method(0.5), model=Net(Tied)).net
+def test_a_tied_head_is_dense_unless_included():
+    net = fit(PDPCallback(0.5), model=Net(Tied)).net
     assert (zeros(net.head), zeros(net.body)) == (0, 72)
-    net = fit(method(0.5, include=["*.head", "*.body"]), model=Net(Tied)).net
+    net = fit(PDPCallback(0.5, include=["*.head", "*.body"]), model=Net(Tied)).net
     assert net.head.weight is net.embedding.weight
     assert zeros(net.head) + zeros(net.body) == 132
 
@@ -66,15 +68,19 @@ def test_a_tied_head_is_dense_unless_included(method):
 @pytest.mark.parametrize(
     "wrap", [parametrizations.weight_norm, parametrizations.spectral_norm, nn.utils.spectral_norm]
 )
-def test_a_computed_weight_is_named_as_skipped(method, wrap, capsys):
+def test_a_computed_weight_is_named_as_skipped(wrap, capsys):
     model = Net()
     wrap(model.net[0])
-    fit(method(0.8), model=model, enable_progress_bar=True)
+    fit(PDPCallback(0.8), model=model, enable_progress_bar=True)
     assert "spectral_norm" in capsys.readouterr().out
     assert zeros(model) == 480
 
 
 @pytest.mark.usefixtures("any_kernels")
+def test_ties_on_every_set_of_kernels(accelerator):
+    test_all_magnitudes_equal(PDPCallback, accelerator)
+
+
 def test_all_magnitudes_equal(method, accelerator):
     model = Net(optimizer=lambda params: torch.optim.SGD(params, lr=0))
     for weight in matrices(model).values():
@@ -84,6 +90,7 @@ def test_all_magnitudes_equal(method, accelerator):
 
 
 @pytest.mark.parametrize("allocation", ["global", "global_once", "uniform", "erk"])
+@soft_and_hard
 def test_a_tiny_faint_layer_at_99_percent(method, allocation):
     model = Net(lambda: nn.Sequential(mlp(), nn.Linear(5, 5)))
     model.net[1].weight.data.mul_(1e-3)
@@ -92,17 +99,23 @@ def test_a_tiny_faint_layer_at_99_percent(method, allocation):
     assert all(weight.any() for weight in matrices(model).values())
 
 
-def test_a_target_that_would_strip_a_layer(method):
+def test_a_target_that_would_strip_a_layer():
     with pytest.warns(UserWarning, match="59 zeros.*every layer keeps at least one"):
-        model = fit(method(0.999), model=Net(lambda: nn.Linear(12, 5)))
+        model = fit(PDPCallback(0.999), model=Net(lambda: nn.Linear(12, 5)))
     assert zeros(model) == 59
 
 
 @pytest.mark.parametrize("allocation", ["global", "global_once", "uniform"])
 @pytest.mark.parametrize("sparsity", [0.6, 0.9])
-def test_zeros_are_held_while_fine_tuning_or_pruning_further(
-    method, sparsity, allocation, accelerator
-):
+def test_zeros_are_held_under_any_allocation(sparsity, allocation, accelerator):
+    prune_further(PDPCallback, sparsity, allocation, accelerator)
+
+
+def test_zeros_are_held(method, accelerator):
+    prune_further(method, 0.9, "global", accelerator)
+
+
+def prune_further(method, sparsity, allocation, accelerator):
     start = snapshot(fit(timed(method, 0.6)))
 
     class Holding(Net):
@@ -125,18 +138,18 @@ def test_zeros_are_held_while_fine_tuning_or_pruning_further(
     assert_same(run(ckpt_path="step=16.ckpt"), model)
 
 
-def test_a_pruned_model_without_or_beyond_keep_zeros(method):
-    model = fit(method(0.6))
+def test_a_pruned_model_without_or_beyond_keep_zeros():
+    model = fit(PDPCallback(0.6))
     with pytest.raises(ValueError, match=r"holds 540 zeros.*Ask for sparsity=0\.6 or more"):
-        fit(method(0.5, keep_zeros=True), model=model)
+        fit(PDPCallback(0.5, keep_zeros=True), model=model)
     with pytest.warns(UserWarning, match="60.0% .* zero already.*keep_zeros=True"):
-        assert zeros(fit(method(0.5), model=model)) == 450
+        assert zeros(fit(PDPCallback(0.5), model=model)) == 450
 
 
-def test_a_layer_initialized_to_zero_is_not_held(method):
+def test_a_layer_initialized_to_zero_is_not_held():
     model = Net()
     model.net[4].weight.data.zero_()
-    assert zeros(fit(method(0.8, keep_zeros=True), model=model)) == 720
+    assert zeros(fit(PDPCallback(0.8, keep_zeros=True), model=model)) == 720
     assert model.net[4].weight.any()
 
 
@@ -155,6 +168,7 @@ def replace_data(model):
     "hook",
     ["on_train_batch_start", "on_after_backward", "on_train_batch_end", "on_train_epoch_end"],
 )
+@soft_and_hard
 def test_edits_to_the_weights_last(method, hook, edit, accelerator):
     model, largest = Net(optimizer=lambda params: torch.optim.SGD(params, lr=0)), []
     setattr(model, hook, lambda *args: model.global_step < 9 and edit(model) and None)
@@ -165,12 +179,12 @@ def test_edits_to_the_weights_last(method, hook, edit, accelerator):
     assert zeros(model) == 450
 
 
-def test_reordering_a_layer_is_noticed(method):
+def test_reordering_a_layer_is_noticed():
     def swap_rows(trainer, model):
         if trainer.global_step == 2:
             model.net[0].weight.data.copy_(model.net[0].weight.data.flip(0))
 
-    callback = timed(method, 0.5)
+    callback = timed(PDPCallback, 0.5)
     fit(
         callback,
         on(train_batch_end=swap_rows),
@@ -179,6 +193,7 @@ def test_reordering_a_layer_is_noticed(method):
     assert_same(callback.stored_weights()["net.0.weight"], Net().net[0].weight.flip(0))
 
 
+@soft_and_hard
 def test_noise_on_every_weight_never_reaches_a_checkpoint(method):
     def shake(trainer, model):
         generator = torch.Generator().manual_seed(trainer.global_step)

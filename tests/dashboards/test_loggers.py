@@ -17,9 +17,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from pdp_lightning import PDPCallback, soft_mask
-from pdp_lightning._engine import metrics
-from pdp_lightning._flips import dashboard, pictures
+from pdp_lightning._flips import pictures
 from pdp_lightning._flips.advice import KINDS
+from pdp_lightning._hosts import reporting
 from pdp_lightning.baselines import FeatherCallback, MagnitudeCallback, OptGCallback, RandomCallback
 from pdp_lightning.experiments.workspace import build_workspace
 from tests.support import wandb_runs
@@ -99,10 +99,10 @@ def test_a_run_of_one_step_can_be_drawn(make):
 
 def test_a_long_run_logs_a_bounded_number_of_pictures_and_points(monkeypatch):
     drawn, log = [], Recorder()
-    monkeypatch.setattr(metrics, "MOST_POINTS", 70)
-    monkeypatch.setattr(dashboard, "SECONDS_BETWEEN_PICTURES", 0)
-    monkeypatch.setattr(dashboard, "shows_pictures", lambda logger: True)
-    monkeypatch.setattr(dashboard, "publish", lambda record, loggers, step: drawn.append(step))
+    monkeypatch.setattr(reporting, "MOST_POINTS", 70)
+    monkeypatch.setattr(reporting, "SECONDS_BETWEEN_PICTURES", 0)
+    monkeypatch.setattr(reporting, "shows_pictures", lambda logger: True)
+    monkeypatch.setattr(reporting, "publish", lambda record, loggers, step: drawn.append(step))
     fit(callback := PDPCallback(0.8), logger=log, log_every_n_steps=1, max_epochs=25)
     assert drawn == [*range(9, 200, 10), 200]
     assert len(log.rows) == 67
@@ -119,7 +119,7 @@ def test_failures_warn_once_each_and_the_training_ends_well(monkeypatch):
 
     Path("taken").touch()
     monkeypatch.setattr(pictures, "draw", fail)
-    monkeypatch.setattr(dashboard, "SECONDS_BETWEEN_PICTURES", 0)
+    monkeypatch.setattr(reporting, "SECONDS_BETWEEN_PICTURES", 0)
     loggers = [Full("."), TensorBoardLogger(".")]
     with warnings.catch_warnings(record=True) as seen:
         warnings.simplefilter("always")

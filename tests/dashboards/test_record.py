@@ -14,13 +14,20 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._flips import dashboard, recorder, views
+from pdp_lightning._flips import keeper, recorder, run_charts
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import FeatherCallback
 from pdp_lightning.experiments.report.runs import search
 from tests.support.records import assert_same_record, read
-from tests.support.training import Net, assert_same, fit, load, loader, on
+from tests.support.training import (
+    Net,
+    assert_same,
+    fit,
+    load,
+    loader,
+    on,
+)
 
 
 def with_kernels():
@@ -79,7 +86,7 @@ def test_every_method(method, accelerator):
     assert (record.stride, record.finished) == (1, True)
     assert flip_grid(record).captions == [f"epoch {epoch}" for epoch in range(1, 6)]
 
-    distance, often, survivors = (chart.series[0].y for chart in views.settling(record))
+    distance, often, survivors = (chart.series[0].y for chart in run_charts.settling(record))
     assert distance == pytest.approx(100 * (followed != followed[-1]).mean(1))
     assert often[0] == pytest.approx(100 * followed.all(0).mean())
     assert survivors[0] == pytest.approx(100 * followed.all(0).sum() / followed[-1].sum())
@@ -99,7 +106,7 @@ def test_thinned_and_pooled_totals_stay_exact(length, monkeypatch):
     assert record.flips().sum() == record.arrays["frames/cells"].sum() == callback.total_flips
     assert record.arrays["frames/cells"].shape <= (4, 60)
     assert len(record.steps) <= 8
-    assert views.settling(record)[0].note == "From one weight in 7."
+    assert run_charts.settling(record)[0].note == "From one weight in 7."
     assert "pools up to" in flip_grid(record).note
 
 
@@ -123,7 +130,7 @@ def logged(*callbacks, **options):
 def train_until_killed(folder):
     os.chdir(folder)
     torch.set_num_threads(1)  # As conftest does. Sums depend on the number of threads.
-    dashboard.WRITING_SHARE = np.inf
+    keeper.WRITING_SHARE = np.inf
     logged(
         on(
             train_batch_end=lambda t, _: (
@@ -165,8 +172,8 @@ def test_a_checkpoint_without_a_record_resumes_with_exact_totals():
     assert read().flips().sum() == callback.total_flips
 
 
-def test_recording_changes_no_weight_and_no_logger_means_no_file(method):
-    assert_same(fit(method(0.8)), fit(method(0.8, record=False)))
+def test_recording_changes_no_weight_and_no_logger_means_no_file():
+    assert_same(fit(PDPCallback(0.8)), fit(PDPCallback(0.8, record=False)))
     assert not list(Path().iterdir())
 
 
@@ -183,7 +190,7 @@ def test_a_record_of_format_1_opens():
     """The file is never to be regenerated."""
     record = Record.load(Path(__file__).parent / "format-1.npz")
     assert (record.method, record.points("pruned")[-1].sum()) == ("PDP", 720)
-    assert all(view(record) for view in views.VIEWS.values())
+    assert all(view(record) for view in run_charts.VIEWS.values())
     assert flip_grid(record).frames.sum() == record.flips().sum()
 
 

@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from torch import nn
 
 from pdp_lightning import PDPCallback, soft_mask, threshold
-from pdp_lightning._flips import views
+from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import STRCallback
@@ -195,7 +195,7 @@ def test_the_largest_records_fit_a_page_of_15_megabytes():
         replace(record, id=str(number)).save(Path(f"many/flips-{number}.npz"))
     pdp("report many")
     assert Path("many/report.html").stat().st_size < 15e6
-    assert views.heat_map(record)[0].note.startswith("Each row pools 17 layers")
+    assert run_charts.heat_map(record)[0].note.startswith("Each row pools 17 layers")
     with opened("many/report.html") as page:
         assert re.search("[23] of 4 runs have these views", page.inner_text("#thinned"))
         assert len(plotted(page, "grid")) == 2

@@ -92,3 +92,9 @@ def model(folder, config):
         eos_token="[END]",
         model_input_names=["input_ids", "attention_mask"],
     ).save_pretrained(folder / "model")
+
+
+def minilm(folder):
+    sst2(folder)
+    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_attention_heads": 2}
+    model(folder, transformers.BertConfig(num_hidden_layers=2, **sizes))

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from pkgutil import resolve_name
 
 import lightning as L
 import pytest
@@ -20,14 +21,14 @@ from pdp_lightning.experiments.results import Result
 from pdp_lightning.experiments.training import run_trial
 from pdp_lightning.experiments.trials import Trial
 from tests.support.commands import OWN, pdp, refused, results, rows
-from tests.support.training import METHODS, Net, assert_same, loader, make_trainer, on, snapshot
+from tests.support.training import EXPORTED, Net, assert_same, loader, make_trainer, on, snapshot
 
 pytestmark = pytest.mark.usefixtures("without_wandb")
 COMPARE = f"compare --task {OWN}:task --sparsity 0.8 --seeds 0"
 
 
 def test_every_exported_method_takes_part():
-    assert set(CALLBACKS.values()) == set(METHODS.values())
+    assert set(map(resolve_name, CALLBACKS.values())) == set(EXPORTED.values())
 
 
 class Witness(L.Callback):
@@ -78,7 +79,7 @@ def test_scores_and_the_gap_against_an_outside_evaluation():
 
 
 def test_own_methods_variants_and_a_task_without_a_test_split(capsys):
-    Path("mine.yaml").write_text("method_args:\n  pdp@hot: {temperature: 1.0}\n")
+    Path("mine.yaml").write_text("method_args:\n  pdp@hot: {temperature: 2.0}\n")
     labels = ["pdp", "pdp@hot", f"{OWN}:uniform", f"{OWN}:at_the_end"]
     pdp(f"{COMPARE} --recipe mine.yaml --task-args.test false --methods {' '.join(labels)}")
     assert "validation split, lower is better" in " ".join(capsys.readouterr().out.split())

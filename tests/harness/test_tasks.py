@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.parsing import parse_recipe
 from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.task import SetupError
 from pdp_lightning.experiments.tasks import cifar, fashion, sentences, shakespeare
 from pdp_lightning.experiments.tasks.windows import Windows
 from pdp_lightning.experiments.training import run_trial
@@ -25,6 +25,7 @@ FP32 = "--trainer.precision 32"  # Many CPUs convolve very slowly in bfloat16.
 RECIPES = {
     "fashion-mnist": "",
     "shakespeare": "--task-args.context 16",
+    "minilm": f"{LOCAL_MODEL} --task-args.layers 1",
     "sst2": LOCAL_MODEL,
     "mnli-bert": LOCAL_MODEL,
     "cifar10-resnet18": FP32,

@@ -43,10 +43,13 @@ def test_refusals(options, words):
         PDPCallback(**options)
 
 
-@pytest.mark.parametrize("name", sorted(METHODS.keys() - {"pdp", "magnitude"}))
-def test_other_methods_refuse_by_name(name):
-    with pytest.raises(ValueError, match=f"(?i){name}.*2:4"):
-        METHODS[name](0.5, pattern="2:4")
+@pytest.mark.parametrize("pattern", ["2:4", "4x4", "channel"])
+def test_every_method_but_str_takes_every_pattern(method, pattern):
+    if method is METHODS["str"]:
+        with pytest.raises(ValueError, match=f"STR.*{pattern}"):
+            method(0.5, pattern=pattern)
+    else:
+        assert_at_target(fit(method(0.5, pattern=pattern), model=Net(even), max_steps=16), pattern)
 
 
 def test_a_layer_that_does_not_fit_is_named():

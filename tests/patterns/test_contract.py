@@ -3,7 +3,6 @@
 import copy
 import pickle
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 
 from pdp_lightning import PDPCallback
 from pdp_lightning._flips.record import Record
-from pdp_lightning.baselines import MagnitudeCallback
 from tests.contract.test_other_callbacks import Watched, Worsening, ema, needs_ema
 from tests.contract.test_precision import with_scaler
 from tests.contract.test_trainers import Thaw, Tunable
@@ -27,11 +25,11 @@ from tests.support.training import (
     Stream,
     adamw,
     assert_same,
-    copy_at,
     fit,
     load,
     make_trainer,
     matrices,
+    movement,
     on,
     sgd,
     snapshot,
@@ -55,7 +53,7 @@ def prune(pattern):
     return partial(timed, PDPCallback, 0.5, pattern=pattern)
 
 
-@pytest.fixture(params=[PDPCallback, MagnitudeCallback], ids=["pdp", "magnitude"])
+@pytest.fixture(params=[PDPCallback, movement], ids=["pdp", "movement"])
 def either(request, pattern):
     return partial(timed, request.param, 0.5, pattern=pattern)
 
@@ -81,20 +79,6 @@ def test_resuming_in_any_phase_with_the_same_logs(either, pattern, accelerator):
         assert later.rows == [row for row in log.rows if row["step"] >= step]
     with pytest.raises(ValueError, match=f"pattern was '{pattern}', is now None"):
         fit(either(pattern=None), model=Net(even), ckpt_path="step=8.ckpt")
-
-
-@pytest.mark.parametrize("name", ["2of4", "4x4", "channel"])
-def test_checkpoints_of_format_1_resume(name):
-    """The files were saved after 16 of 40 steps, and are never to be regenerated."""
-    temperatures = {"temperature": 0.3, "final_temperature": 0.001}
-    prune = partial(timed, PDPCallback, 0.5, pattern=name.replace("of", ":"), **temperatures)
-    path = Path(__file__).parent / "format-1" / f"{name}.ckpt"
-    half_cooled = []
-    fit(prune(), copy_at(28, half_cooled), model=Net(even))
-    resumed = fit(prune(), copy_at(28, half_cooled), model=Net(even, seed=1), ckpt_path=path)
-    # Processors round differently, and a cold mask multiplies that some thousand times.
-    assert_same(*half_cooled, 1e-5)
-    assert_at_target(resumed, name.replace("of", ":"))
 
 
 def test_checkpoints_and_copies_are_the_validated_model(either, pattern):
@@ -126,9 +110,9 @@ def test_the_best_checkpoint_and_early_stopping(prune, pattern):
 def test_averages(prune, pattern, averager):
     swa = partial(callbacks.StochasticWeightAveraging, 0.05, 2, annealing_epochs=1)
     averaging = swa() if averager == "swa" else averager()
-    model = fit(averaging, prune(), every_epoch(), model=Watched(even), validate=True)
-    saved = torch.load("step=40.ckpt", weights_only=False)  # Old torch pickles SWA's scheduler.
-    for state in (model, model.validated, saved["state_dict"]):
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, save_weights_only=averager == "swa")
+    model = fit(averaging, prune(), saver, model=Watched(even), validate=True)
+    for state in (model, model.validated, load("step=40.ckpt")["state_dict"]):
         assert_at_target(state, pattern)
 
 

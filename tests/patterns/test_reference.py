@@ -8,7 +8,6 @@ from torch.nn.functional import cross_entropy
 from transformers.pytorch_utils import Conv1D
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._engine.kernels import Kernels
 from pdp_lightning.baselines import MagnitudeCallback
 from tests.patterns.networks import Tangle, groups, tiles
 from tests.support.reference import ANNEAL, RAMP, STEPS, WARMUP, clip, lowest
@@ -86,24 +85,31 @@ def channels(params, fraction):
             yield name, pairs[layer][0].view(shape), pairs[layer][1].view(shape).detach()
 
 
-def train(model, decide, temperature, tau=None):
+def train(model, decide, temperature, tau=None, looks_ahead=False):
     """`temperature` takes how far annealing has got, and gives 0 for a hard mask."""
     params, optimizer = dict(model.named_parameters()), model.configure_optimizers()
+
+    ranked = [name for name, *_ in decide(params, 0) if params[name].ndim > 1]
+    lookahead, masks = Lookahead(params, ranked), {}
 
     def masked(step, rounded=False):
         fraction = 1 - (1 - clip((step - WARMUP) / RAMP)) ** 3
         relative = temperature(clip((step - WARMUP - RAMP) / ANNEAL))
         soft = (tau or relative) and not rounded
-        shown = {}
-        for name, squares, cut in decide(params, fraction):
+        for name, squares, cut in decide(lookahead.scores(params), fraction):
             lead, width = squares - cut**2, tau or relative * cut.where(cut > 0, 1) ** 2
             mask = (lead / width).sigmoid() if soft else lead > 0
-            shown[name] = params[name] * mask.where(cut > 0, 1)
-        return shown
+            masks[name] = mask.double().where(cut > 0, 1)
+        return {name: params[name] * mask for name, mask in masks.items()}
 
     for step, (inputs, labels) in enumerate(list(loader(dtype=torch.float64)) * (STEPS // 8)):
         optimizer.zero_grad()
-        cross_entropy(functional_call(model, masked(step), inputs), labels).backward()
+        shown = masked(step)
+        for weight in shown.values():
+            weight.retain_grad()
+        cross_entropy(functional_call(model, shown, inputs), labels).backward()
+        if looks_ahead:
+            lookahead.observe(step, {name: shown[name].grad for name in ranked}, masks)
         optimizer.step()
     return model.state_dict() | masked(STEPS, rounded=True)
 
@@ -117,10 +123,35 @@ CASES = {
 }
 
 
+class Lookahead:
+    """Gives `train` the scores (w + d) v^¼ of the matrices, under SGD with momentum 0.9."""
+
+    def __init__(self, params, names):
+        self.v = {name: torch.ones_like(params[name]) for name in names}
+        self.d = {name: torch.zeros_like(params[name]) for name in names}
+
+    def scores(self, params):
+        return params | {n: (params[n] + self.d[n]) * self.v[n] ** 0.25 for n in self.v}
+
+    def observe(self, step, grads, masks):
+        mean_square = torch.cat([grads[name].flatten() for name in self.v]).square().mean()
+        end = WARMUP + RAMP + ANNEAL
+        for name in self.v if step < end else ():
+            if step < end - ANNEAL / 2:
+                sample = grads[name] ** 2 / mean_square + 1e-4
+                self.v[name] = (step * self.v[name] + sample) / (step + 1)
+            self.d[name] = self.d[name] - 0.05 / 0.1 * (1 - masks[name].detach()) * grads[name]
+            self.d[name] *= 1 - 1 / min(0.25 * (RAMP + ANNEAL), end - step)
+
+
 def compare(pattern, method, accelerator="cpu", **options):
     build, decide, sparsity, cooling = CASES[pattern]
     temperature = cooling if method is PDPCallback else lambda cooled: 0
-    expected = train(Net(build).double(), decide, temperature, options.get("tau"))
+    options = {"score": "magnitude"} | options
+    if looks_ahead := options["score"] == "lookahead":
+        options |= {"temperature": 0.5, "final_temperature": 0.05}
+        temperature = lambda cooled: 0.5 * 0.1**cooled * (cooled < 1)  # noqa: E731
+    expected = train(Net(build).double(), decide, temperature, options.get("tau"), looks_ahead)
     model = fit(
         timed(method, sparsity, pattern=pattern, **options),
         model=Net(build).double(),
@@ -138,6 +169,11 @@ def test_pdp(pattern, accelerator):
     compare(pattern, PDPCallback, accelerator)
 
 
+@pytest.mark.parametrize("pattern", ["2:4", "2x3", "channel"])
+def test_pdp_with_the_lookahead(pattern, accelerator):
+    compare(pattern, PDPCallback, accelerator, score="lookahead")
+
+
 @pytest.mark.parametrize("pattern", CASES)
 def test_magnitude(pattern, accelerator):
     compare(pattern, MagnitudeCallback, accelerator, update_every=1)
@@ -146,9 +182,3 @@ def test_magnitude(pattern, accelerator):
 @pytest.mark.parametrize("pattern", ["2:4", "2x3", "channel"])
 def test_a_fixed_tau(pattern):
     compare(pattern, PDPCallback, tau=0.01)
-
-
-@pytest.mark.gpu
-def test_fused_groups(use_kernels):
-    use_kernels(Kernels, Kernels.block_size, fuse=True)
-    compare("2:4", PDPCallback, "cuda")

@@ -8,7 +8,7 @@ import torch
 
 from pdp_lightning import PDPCallback, RectifiedPDPCallback, baselines
 from tests.patterns.networks import even
-from tests.support.training import Net, assert_same, fit, load, mlp, on, zeros
+from tests.support.training import Net, assert_same, fit, load, mlp, on, pruning_state, zeros
 from tests.test_reference import Garrote
 
 TESTS = Path(__file__).parents[1]
@@ -42,8 +42,8 @@ def taking_over(checkpoint):
 
     So once step 16 is seen to agree with the file, the unbroken run goes on with the file's bits.
     """
-    [state] = [own for own in checkpoint["callbacks"].values() if "layers" in own]
-    stored = {name: own["tensors"]["weight"] for name, own in state["layers"].items()}
+    layers = pruning_state(checkpoint)["layers"]
+    stored = {name: layer["tensors"]["weight"] for name, layer in layers.items()}
 
     def arm(trainer, model):
         def after_step(optimizer, args, kwargs):
@@ -62,7 +62,8 @@ def taking_over(checkpoint):
 def test_the_same_call_resumes_and_ends_as_an_unbroken_run(name):
     call, path = CALLS[name], TESTS / f"{name}.ckpt"
     build = even if "pattern" in call.keywords else mlp
-    unbroken = fit(call(), taking_over(load(path)), model=Net(build))
+    released = {"score": "magnitude"} if call.func is PDPCallback else {}
+    unbroken = fit(call(**released), taking_over(load(path)), model=Net(build))
     resumed = fit(call(), model=Net(build, seed=1), ckpt_path=path)
     assert zeros(resumed) == zeros(unbroken) > 300
     assert_same(resumed, unbroken, 1e-5)

@@ -39,9 +39,12 @@ class Magnitude:
     def count(self):
         return round(self.final * (1 - (1 - clip((self.step - WARMUP) / RAMP)) ** 3))
 
+    def scores(self):
+        return self.weights
+
     def update(self):
         if self.step % self.every == 0 or self.step == WARMUP + RAMP:
-            self.keep, middle = lowest([w.abs() for w in self.weights], self.count())
+            self.keep, middle = lowest([x.abs() for x in self.scores()], self.count())
             self.thresholds = [middle] * len(self.weights)
 
     def before_step(self):
@@ -64,6 +67,69 @@ class PDP(Magnitude):
             return w * torch.softmax(pair / self.tau(t), 0)[0] if t else w
 
         return [soft(w, t) for w, t in zip(self.weights, self.thresholds, strict=True)]
+
+
+class ScoredPDP(Magnitude):
+    """PDP on (w + d) v^¼. `grads` are those of the effective weights."""
+
+    def __init__(self, sparsity, looks_ahead=True):
+        super().__init__(sparsity)
+        self.looks_ahead = looks_ahead
+
+    def start(self, weights, optimizer):
+        super().start(weights, optimizer)
+        self.v = [torch.ones_like(w) for w in weights]
+        self.samples = [[] for _ in weights]
+        self.d = [torch.zeros_like(w) for w in weights]
+
+    def scores(self):
+        return [(w + d) * v**0.25 for w, d, v in zip(self.weights, self.d, self.v, strict=True)]
+
+    def masks(self):
+        cooled, t = clip((self.step - WARMUP - RAMP) / ANNEAL), self.thresholds[0]
+        if cooled == 1 or not t:
+            return [keep.double() for keep in self.keep]
+        tau = t**2 / 20**cooled
+        return [torch.sigmoid((x**2 - t**2) / tau) for x in self.scores()]
+
+    def effective(self):
+        return [w * m for w, m in zip(self.weights, self.masks(), strict=True)]
+
+    @torch.no_grad()
+    def before_step(self):
+        group, end = self.optimizer.param_groups[0], WARMUP + RAMP + ANNEAL
+        mean_square = torch.cat([g.flatten() for g in self.grads]).square().mean()
+        for i, (g, m) in enumerate(zip(self.grads, self.masks(), strict=True)):
+            if self.step < end - ANNEAL / 2:
+                self.samples[i].append(g**2 / mean_square)
+                self.v[i] = torch.stack(self.samples[i]).mean(0) + 1e-4
+            if self.looks_ahead and self.step < end:
+                size = (self.v[i] * mean_square).sqrt() if "betas" in group else 0.1
+                horizon = min(0.25 * (RAMP + ANNEAL), end - self.step)
+                self.d[i] = (self.d[i] - group["lr"] * (1 - m) * g / size) * (1 - 1 / horizon)
+
+
+class Movement(Magnitude):
+    def start(self, weights, optimizer):
+        super().start(weights, optimizer)
+        self.movement = [torch.zeros_like(w) for w in weights]
+
+    def before_step(self):
+        triples = zip(self.movement, self.grads, self.weights, strict=True)
+        self.movement = [0.99 * old - g * w.detach() for old, g, w in triples]
+
+    def update(self):
+        self.keep, _ = lowest(self.movement, self.count())
+
+
+class SRSTE(Magnitude):
+    def effective(self):
+        pairs = zip(self.weights, self.hard(), strict=True)
+        return [w + (hard - w).detach() for w, hard in pairs]
+
+    def before_step(self):
+        for w, keep in zip(self.weights, self.keep, strict=True):
+            w.grad += 0.01 * w.detach() * ~keep
 
 
 class PublishedPDP(PDP):
@@ -152,10 +218,16 @@ class STR(PublishedSTR):
 
 
 class OptG(Magnitude):
+    def __init__(self, sparsity, every, adam=False):
+        super().__init__(sparsity, every)
+        self.adam = adam
+
     def start(self, weights, optimizer):
         super().start(weights, optimizer)
         self.scores = [torch.zeros_like(w, requires_grad=True) for w in weights]
         self.score_optimizer = torch.optim.SGD(self.scores, lr=1, momentum=0.9)
+        if self.adam:
+            self.score_optimizer = torch.optim.Adam(self.scores, eps=1e-12)
 
     def curve(self, progress):
         return 1 / (1 + math.exp(-12 * (progress - 0.5)))
@@ -185,12 +257,17 @@ def train(model, method, data, accumulate=1, clip_norm=None, penalty=0.0):
     batches = iter(list(data) * STEPS)
     for step in range(1, STEPS + 1):
         optimizer.zero_grad()
+        method.grads = [0] * len(names)
         for _ in range(accumulate):
             inputs, labels = next(batches)
-            effective = dict(zip(names, method.effective(), strict=True))
+            effective = {name: 1 * w for name, w in zip(names, method.effective(), strict=True)}
+            for shown in effective.values():
+                shown.retain_grad()
             loss = cross_entropy(functional_call(model, effective, inputs), labels)
             loss = loss + penalty * sum(w.square().sum() for w in effective.values())
             (loss / accumulate).backward()
+            pairs = zip(method.grads, effective.values(), strict=True)
+            method.grads = [total + shown.grad for total, shown in pairs]
         if clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
         method.before_step()

@@ -1,8 +1,7 @@
 """Small models and Trainers, and ways to look at them from outside."""
 
-import copy
-
 import lightning as L
+import pytest
 import torch
 from lightning.pytorch.loggers import Logger
 from torch import nn
@@ -10,13 +9,25 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import pdp_lightning
 from pdp_lightning import baselines
+from pdp_lightning.custom import PruningCallback
+from tests.support.documented import Movement
 
-METHODS = {
+
+def movement(*args, record=True, **options):
+    return PruningCallback(Movement(*args, **options), record=record)
+
+
+EXPORTED = {
     name.removesuffix("Callback").lower(): getattr(package, name)
     for package in (pdp_lightning, baselines)
     for name in package.__all__
     if name.endswith("Callback")
 }
+METHODS = EXPORTED | {"movement": movement}
+# In place of the `method` fixture, where all that counts is which weights the model is shown.
+soft_and_hard = pytest.mark.parametrize(
+    "method", [METHODS["pdp"], METHODS["feather"]], ids=["pdp", "feather"]
+)
 
 
 def timed(method, *args, **options):
@@ -123,6 +134,11 @@ def load(path):
     return torch.load(path, weights_only=True, map_location="cpu")
 
 
+def pruning_state(checkpoint):
+    [state] = [state for state in checkpoint["callbacks"].values() if "layers" in state]
+    return state
+
+
 def on(**hooks):
     """A callback from functions of (trainer, model), named after their hooks."""
 
@@ -131,16 +147,6 @@ def on(**hooks):
 
     methods = {f"on_{name}": as_method(function) for name, function in hooks.items()}
     return type("Hooks", (L.Callback,), methods)()
-
-
-def copy_at(step, copies):
-    """A callback that appends a copy of the model to `copies` after that step."""
-
-    def take(trainer, model):
-        if trainer.global_step == step:
-            copies.append(copy.deepcopy(model))
-
-    return on(train_batch_end=take)
 
 
 class Recorder(Logger):

@@ -1,0 +1,30 @@
+"""SR-STE: Zhou et al., "Learning N:M Fine-grained Structured Sparse Neural Networks" (2021)."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdp_lightning._checks import check_positive
+from pdp_lightning._methods.scores import Scored
+from pdp_lightning._patterns.cut import Cut
+
+
+@dataclass(kw_only=True)
+class SRSTE(Scored):
+    """A hard mask with a straight-through gradient, and a decay on the pruned weights.
+
+    Args:
+        decay: A pruned weight w gets `decay` times w added to its gradient.
+    """
+
+    decay: float = 2e-4
+
+    name = "SR-STE"
+
+    def gradient(self, weight: Tensor, grad: Tensor, mask: Tensor | None, cut: Cut) -> Tensor:
+        return torch.addcmul(grad, 1 - cut.hard_mask, weight, value=self.decay)
+
+    def complete(self) -> None:
+        super().complete()
+        check_positive("decay", self.decay, 2e-4)

@@ -1,0 +1,82 @@
+"""What a run tells the user when it is not going as they asked."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._core.roster import listed
+from pdp_lightning._engine.engine import Engine
+from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.schedule import Clock, Plan
+from pdp_lightning._warn import warn
+from pdp_lightning._weights.layers import Layer
+
+# Fewer zeros than this in a model are taken for chance, not for earlier pruning.
+_PRUNED_BEFORE = 0.05
+
+
+def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[Layer]) -> None:
+    news = {x: why for x, why in unfit.items() if x not in known and why != Wiring.OUTPUTS}
+    if news:
+        warn(f'pattern="{method.pattern}" leaves dense: {listed(news)}.')
+
+
+def compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:
+    """A resumed run keeps its saved plan, so it has to be long enough for it."""
+    if (saved.epochs, saved.max_steps) == (now.epochs, now.max_steps):
+        return
+    end = replace(now, per_epoch=saved.per_epoch).total
+    if end is not None and end < plan.ramp_end:
+        raise ValueError(
+            f"The saved run had {saved.total} steps and reaches its target at step "
+            f"{plan.ramp_end}, but this one ends at step {end}. Restore the run's length."
+        )
+    warn(
+        f"The saved run had {saved.total} steps, and this one has {end}. Pruning keeps the saved "
+        f"schedule, which reaches the target at step {plan.ramp_end}."
+    )
+
+
+def warn_if_pruned_before(engine: Engine) -> None:
+    if engine.method.keep_zeros:
+        return
+    zeros, sizes = engine.storage.zeros(), engine.sizes
+    share = zeros[zeros < sizes].sum() / sizes.sum()
+    if share >= _PRUNED_BEFORE:
+        warn(
+            f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
+            "Pass keep_zeros=True to hold them at zero."
+        )
+
+
+def warn_if_off_target(engine: Engine) -> None:
+    zeros = int(engine.storage.zeros().sum())
+    allocation, size, masked = engine.allocation, engine.sizes.sum(), engine.pruned.sum()
+    found = f"The model has {zeros:,} zeros in {size:,} prunable weights ({zeros / size:.2%})"
+    if not engine.at_target:
+        warn_cut_short(engine, "ended", zeros)
+    elif not engine.settled:
+        warn(
+            f"Training ended at step {engine.position:,}, at the target sparsity but before "
+            f"annealing ends at step {engine.plan.anneal_end:,}. Rounding a warm mask can "
+            "cost much accuracy. Resume from a checkpoint to finish."
+        )
+    elif not engine.method.targeted:
+        return
+    elif zeros > masked:
+        warn(f"{found}, not the {masked:,} asked for: some kept weights are zero of themselves.")
+    elif allocation.total < allocation.requested:
+        warn(
+            f"{found}. That is {allocation.total:,} {engine.chooser.units}, not the "
+            f"{allocation.requested:,} asked for: every layer keeps at least one."
+        )
+
+
+def warn_cut_short(engine: Engine, event: str, zeros: int) -> None:
+    warn(
+        f"Training {event} at step {engine.position:,} with the model at "
+        f"{zeros / engine.sizes.sum():.2%} sparsity, short of the {engine.allocation.share(1):.2%} "
+        f"due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish pruning."
+    )

@@ -1,0 +1,132 @@
+"""What the model's parameters hold at each moment.
+
+At rest they hold the HARD-pruned weights, so validation, checkpoints and copies need no hooks.
+A training step moves them to the EFFECTIVE weights, then to the STORED ones for the optimizer.
+Every move leaves the stored weights recoverable wherever an exception interrupts it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from enum import Enum, auto
+
+import torch
+from torch import Tensor
+
+from pdp_lightning._engine.formulas import Formulas
+from pdp_lightning._weights.blocks import Block
+
+
+class View(Enum):
+    HARD = auto()
+    EFFECTIVE = auto()
+    STORED = auto()
+    """The parameters are the only up-to-date copy."""
+    STALE = auto()
+    """The parameters hold nothing worth keeping."""
+
+
+class Swapper:
+    def __init__(self, formulas: Formulas) -> None:
+        self.formulas, self.storage, self.kernels = formulas, formulas.storage, formulas.kernels
+        self.current = dict.fromkeys(self.storage.blocks, View.HARD)
+        self._fingerprints: dict[Block, object] = {}
+        self._set_aside: dict[Block, Tensor] = {}
+
+    @property
+    def at_rest(self) -> bool:
+        return all(view is View.HARD for view in self.current.values())
+
+    def holding(self, view: View) -> list[Block]:
+        return [block for block, current in self.current.items() if current is view]
+
+    def show(self, view: View, blocks: Iterable[Block]) -> None:
+        """Put the hard or the effective weights into the parameters."""
+        view = view if self.formulas.method.is_soft else View.HARD
+        for block in blocks:
+            if self.current[block] is not view:
+                self.take_back(block)
+                self.current[block] = View.STALE
+                self._write(block, self._render(block, view))
+                self.current[block] = view
+
+    def hand_over(self, blocks: Sequence[Block], convert: Callable[[Block], None]) -> None:
+        """`convert` each block's gradient, and put its stored weights into the parameters."""
+        for batch in self.kernels.batches(blocks):
+            self.absorb_edits(batch)
+            for block in batch:
+                self.current[block] = View.STALE
+                convert(block)
+                self.storage.restore(block)
+                self.current[block] = View.STORED
+
+    def take_back(self, block: Block) -> None:
+        """Keep what the optimizer made of the stored weights."""
+        if self.current[block] is View.STORED:
+            self.storage.store(block)
+            if block.held is not None:
+                block.weight.masked_fill_(block.held, 0)
+            self.current[block] = View.STALE
+
+    def invalidate(self) -> None:
+        """Bring the stored weights up to date, ahead of a change to the mask."""
+        for block in self.current:
+            self.take_back(block)
+            self.current[block] = View.STALE
+
+    def absorb_edits(self, blocks: Iterable[Block]) -> None:
+        """Carry what the user's code wrote into the parameters over to the stored weights."""
+        for block in self.edited(blocks):
+            shown = self._render(block, self.current[block]).to(block.weight.dtype)
+            now = self.storage.read(block)
+            # A method shrinks a weight toward zero; the edit keeps that distance.
+            shrinkage = (block.weight - shown).abs() * (shown != 0)
+            stored = torch.where(now == shown, block.weight, now + now.sign() * shrinkage)
+            block.weight.copy_(stored if block.held is None else stored.masked_fill(block.held, 0))
+            self._write(block, self._render(block, self.current[block]))
+
+    def mask_edits(self, refill: bool, undoable: bool) -> None:
+        """Mask weights that were swapped in, such as an average, until `unmask_edits`.
+
+        With `refill`, a kept weight that is zero there takes its current value.
+        """
+        for block in self.edited(self.current):
+            now = self.storage.read(block)
+            if undoable:
+                self._set_aside[block] = now.clone()
+            if refill:
+                now = torch.where(now == 0, self.formulas.delivered(block).to(now.dtype), now)
+            self.storage.write(block, now.where(block.keep, 0))
+
+    def unmask_edits(self) -> None:
+        while self._set_aside:
+            block, values = self._set_aside.popitem()
+            self.storage.write(block, values)
+
+    def pruned(self, block: Block) -> Tensor:
+        """The hard-pruned weights, with any edits at rest, whatever the parameters hold."""
+        if self.current[block] is View.HARD:
+            return self.storage.read(block).where(block.keep, 0)
+        return self.formulas.delivered(block).to(block.weight.dtype)
+
+    def edited(self, blocks: Iterable[Block]) -> list[Block]:
+        """The blocks whose parameters may differ from what was last written to them.
+
+        Version counters would miss the usual way to edit a weight, through `.data`.
+        """
+        shown = [block for block in blocks if self.current[block] in (View.HARD, View.EFFECTIVE)]
+        known = [block for block in shown if block in self._fingerprints]
+        fingerprint = self.kernels.fingerprint
+        same = self.kernels.equal(
+            [self._fingerprints[block] for block in known],
+            [fingerprint(self.storage.read(block)) for block in known],
+        )
+        unchanged = {block for block, equal in zip(known, same, strict=True) if equal}
+        return [block for block in shown if block not in unchanged]
+
+    def _render(self, block: Block, view: View) -> Tensor:
+        return (self.formulas.delivered if view is View.HARD else self.formulas.effective)(block)
+
+    def _write(self, block: Block, values: Tensor) -> None:
+        written = self.storage.write(block, values)
+        self._fingerprints[block] = self.kernels.fingerprint(written)

@@ -1,0 +1,1 @@
+"""Smaller files and faster models, made from pruned ones."""

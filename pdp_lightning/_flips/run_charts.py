@@ -1,0 +1,207 @@
+"""The charts of one run's record."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from pdp_lightning._flips.charts import FAINT, INK, Chart, HeatMap, Series, colour_of
+from pdp_lightning._flips.record import Record
+from pdp_lightning._weights.blocks import Array
+
+_HEAT_ROWS = 60
+_NAMED_BARS = 16
+_NAME_LENGTH = 30
+
+
+def progress(record: Record) -> list[Chart]:
+    steps, colour, phases = record.steps, colour_of(record.method), _phases(record)
+    sparsity = 100 * record.points("pruned").sum(1) / record.sizes.sum()
+    lines = [Series("sparsity", steps, sparsity, colour)]
+    if np.isfinite(target := record.points("target")).all():
+        lines.append(Series("target", steps, 100 * target, INK, "dotted"))
+    charts = [Chart("Sparsity", "step", "% of prunable weights", lines, phases=phases)]
+
+    if name := _task_metric(record):
+        x, y = np.array(record.metrics[name]).T
+        line = Series(name, x, y, colour, "marks" if len(x) <= 40 else "line")
+        charts.append(Chart("Task metric", "step", short(name), [line], phases=phases))
+
+    threshold = np.median(record.points("threshold"), axis=1)
+    lines = [Series("threshold t", steps, threshold, colour)]
+    if warm := bool((temperature := record.points("temperature")).any()):
+        lines.append(Series("temperature τ", steps, temperature, colour, "dashed"))
+    title = "Threshold and temperature" if warm else "Threshold"
+    charts.append(Chart(title, "step", "median over layers", lines, log_y=warm, phases=phases))
+    return charts
+
+
+def flips(record: Record) -> list[Chart]:
+    period = int(np.median(record.spans[1:])) if len(record.steps) > 1 else 1
+    note = f"Each point is the mean of {period:,} steps." if period > 1 else ""
+    return [
+        Chart(
+            title,
+            "step",
+            "weights per step",
+            [Series(kind, record.steps, rate, colour_of(record.method))],
+            log_y=True,
+            phases=_phases(record),
+            note=note,
+        )
+        for kind, title in (
+            ("regrown", "Regrown: pruned to kept"),
+            ("dropped", "Dropped: kept to pruned"),
+        )
+        for rate in [record.points(kind).sum(1) / record.spans]
+    ]
+
+
+def heat_map(record: Record) -> list[HeatMap]:
+    pooled = math.ceil(len(record.layers) / _HEAT_ROWS)
+    starts = np.arange(0, len(record.layers), pooled)
+    counts = np.add.reduceat(record.flips(), starts, axis=1)
+    rates = counts / np.add.reduceat(record.sizes, starts) / record.spans[:, None]
+    steps = record.steps
+    # The first point is the state at the start. It has flips only if they came at one stroke.
+    first = 0 if len(steps) == 1 or counts[0].any() else 1
+    edges = np.concatenate([[steps[0] - np.median(record.spans)], steps])
+    names = [short(record.layers[start].name) for start in starts]
+    note = f"Each row pools {pooled} layers, and is named after the first." if pooled > 1 else ""
+    z_label = "flips per weight and step"
+    return [
+        HeatMap("Flip rate by layer", "step", z_label, edges[first:], names, rates[first:].T, note)
+    ]
+
+
+def settling(record: Record) -> list[Chart]:
+    steps, colour = record.steps, colour_of(record.method)
+    masks, counts = record.sampled_masks(), record.arrays["flip_counts"]
+    note = f"From one weight in {record.stride:,}." if record.stride > 1 else ""
+    last = "final" if record.finished else "latest"
+    distance = Series("distance", steps, 100 * (masks != masks[-1]).mean(1), colour)
+
+    edges, names = flip_count_bins(counts)
+    often = Series(
+        "weights", names, 100 * np.histogram(counts, edges)[0] / len(counts), colour, "bars"
+    )
+
+    survivors = counts[~masks[-1]]
+    returned = 100 * np.mean(survivors > 0) if survivors.size else 0.0
+    shares = Series(
+        "survivors",
+        ["always kept", "once pruned"],
+        np.array([100 - returned, returned]),
+        colour,
+        "bars",
+    )
+    return [
+        Chart(
+            f"Distance from the {last} mask",
+            "step",
+            "% of decisions that differ",
+            [distance],
+            log_y=True,
+            phases=_phases(record),
+            note=note,
+        ),
+        Chart(
+            "How often each weight flipped", "flips", "% of weights", [often], log_y=True, note=note
+        ),
+        Chart(
+            "Where the survivors come from",
+            "",
+            f"% of the {last} mask's weights",
+            [shares],
+            note=note,
+        ),
+    ]
+
+
+def layers(record: Record) -> list[Chart]:
+    sparsity = 100 * record.points("pruned")[-1] / record.sizes
+    names = [short(layer.name) for layer in record.layers]
+    named = len(names) <= _NAMED_BARS and len(set(names)) == len(names)
+    x = names if named else np.arange(len(names))
+    bars = Series(
+        "sparsity", x, sparsity, colour_of(record.method), "bars" if len(x) <= 100 else "line"
+    )
+    return [Chart("Sparsity by layer", "" if named else "layer number", "% pruned", [bars])]
+
+
+def magnitudes(record: Record) -> list[Chart]:
+    charts, colour = [], colour_of(record.method)
+    for index, sample in weight_samples(record).items():
+        layer, edges = record.layers[index], sample["edges"]
+        counted = sample["kept"].sum() + sample["pruned"].sum()
+        x = np.repeat(edges, 2)[1:-1]
+        series = [
+            Series(kind, x, np.repeat(100 * sample[kind] / counted, 2), shade, "area")
+            for kind, shade in (("pruned", FAINT), ("kept", colour))
+        ]
+        if "curve" in sample:
+            threshold = np.repeat(record.points("threshold")[-1, index], 2)
+            series += [
+                Series("mask", sample["curve"][0], sample["curve"][1], INK, right=True),
+                Series("threshold", threshold, np.array([0, 1]), INK, "dotted", right=True),
+            ]
+        charts.append(
+            Chart(
+                short(layer.name),
+                "stored magnitude |w|",
+                "% of weights",
+                series,
+                log_x=True,
+                right_label="mask ŵ / w" if "curve" in sample else "",
+                note="The first bin also holds all smaller weights."
+                + (f" From {counted:,} of {layer.size:,}." if counted < layer.size else ""),
+            )
+        )
+    return charts
+
+
+def weight_samples(record: Record) -> dict[int, dict[str, Array]]:
+    found: dict[int, dict[str, Array]] = {}
+    for name, values in record.arrays.items():
+        if name.startswith("specimen/"):
+            _, index, kind = name.split("/")
+            found.setdefault(int(index), {})[kind] = values
+    return found
+
+
+def flip_count_bins(counts: Array) -> tuple[list[float], list[str]]:
+    """0, 1, 2-3, 4-7 and so on."""
+    lows = [0, *(1 << power for power in range(max(int(counts.max()), 1).bit_length()))]
+    names = [str(low) if low < 2 else f"{low}\N{EN DASH}{2 * low - 1}" for low in lows]
+    return [*lows, 2 * lows[-1] - 0.5], names
+
+
+def short(name: str) -> str:
+    name = name.removesuffix(".weight")
+    return name if len(name) <= _NAME_LENGTH else f"…{name[1 - _NAME_LENGTH :]}"
+
+
+def _task_metric(record: Record) -> str | None:
+    """A validation score if there is one, and a loss only if there is nothing else."""
+    ranked = sorted(record.metrics, key=lambda name: ("val" not in name, "loss" in name))
+    return next(iter(ranked), None)
+
+
+def _phases(record: Record) -> list[tuple[str, int, int]]:
+    first, last = int(record.steps[0]), int(record.steps[-1])
+    ends = [record.plan[name] for name in ("ramp_start", "ramp_end", "anneal_end")]
+    edges = np.clip([first, *ends, last], first, last).tolist()
+    spans = zip(("warm-up", "ramp", "anneal", "hold"), edges, edges[1:], strict=False)
+    return [span for span in spans if span[1] < span[2]] if any(ends) else []
+
+
+VIEWS: dict[str, Callable[[Record], Sequence[Chart | HeatMap]]] = {
+    "progress": progress,
+    "flips": flips,
+    "heat_map": heat_map,
+    "settling": settling,
+    "layers": layers,
+    "magnitudes": magnitudes,
+}

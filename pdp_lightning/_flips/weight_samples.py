@@ -1,0 +1,67 @@
+"""A look at the stored weights of a few layers, as they are now."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+
+from pdp_lightning._engine.engine import Engine
+from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.kernels import to_numpy
+
+LAYERS = 6
+CROP = 48
+_HISTOGRAM_SAMPLE = 1 << 16
+_BINS = 60
+_CURVE_POINTS = 240
+
+
+def sample_weights(engine: Engine, index: dict[str, int]) -> dict[str, Array]:
+    """Arrays named `specimen/N/...`, for the record's layer N. Under FSDP2, of this rank's rows."""
+    arrays: dict[str, Array] = {}
+    for layer in np.unique(np.linspace(0, len(engine.layers) - 1, LAYERS).round().astype(int)):
+        weight, keep = (engine.storage.tensors[layer][name] for name in ("weight", "keep"))
+        stride = weight.numel() // _HISTOGRAM_SAMPLE | 1
+        magnitudes = to_numpy(weight.view(-1)[::stride].abs().float())
+        kept = to_numpy(keep.view(-1)[::stride])
+        if not (magnitudes.size and 0 < (largest := magnitudes.max()) < np.inf):
+            continue
+        # Under a pattern, no one magnitude parts the kept weights from the pruned ones.
+        by_magnitude = engine.method.ranks_weights and not engine.method.pattern
+        threshold = float(engine.formulas.thresholds()[layer]) * by_magnitude
+        edges = np.geomspace(min(largest / 300, threshold / 4 or np.inf), 1.01 * largest, _BINS + 1)
+        if 0 < threshold < largest:  # No bin should straddle it.
+            edges *= threshold / edges[edges <= threshold][-1]
+        magnitudes = magnitudes.clip(1.001 * edges[0])
+        sample = {
+            "crop": to_numpy(weight.flatten(1)[:CROP, :CROP].float()).copy(),
+            "edges": edges,
+            "kept": np.histogram(magnitudes[kept], edges)[0],
+            "pruned": np.histogram(magnitudes[~kept], edges)[0],
+        }
+        if threshold > 0:
+            sample["curve"] = _mask_curve(engine, threshold, edges)
+        prefix = f"specimen/{index[engine.layers[layer].name]}"
+        arrays |= {f"{prefix}/{name}": values for name, values in sample.items()}
+    return arrays
+
+
+def _mask_curve(engine: Engine, threshold: float, edges: Array) -> Array:
+    """Magnitudes, and the share of each that the method's own formula lets through."""
+    magnitudes = np.geomspace(edges[0], edges[-1], _CURVE_POINTS)
+    weight = torch.tensor(magnitudes, dtype=engine.storage.kernels.dtype)
+    cut = Cut(weight, weight.new_tensor([threshold]), engine.formulas.cooled)
+    return np.stack([magnitudes, to_numpy(engine.method.effective(weight, cut) / weight)])
+
+
+def rounding_gap(engine: Engine) -> float:
+    """The distance from the soft weights to the hard ones, over the norm of the hard ones."""
+    if not engine.method.is_soft:
+        return 0.0
+    sums = engine.storage.kernels.upload(np.zeros(2))
+    for block in engine.storage.matrix_blocks:
+        hard = engine.formulas.delivered(block)
+        sums += torch.stack([torch.dist(engine.formulas.effective(block), hard), hard.norm()]) ** 2
+    distance, norm = engine.shards.add(sums).sqrt().tolist()
+    return distance / norm if norm else 0.0

@@ -1,0 +1,1 @@
+"""Lightning's hooks, translated into a `Pruner`'s calls. No folder before this imports it."""

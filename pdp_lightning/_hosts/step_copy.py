@@ -1,0 +1,95 @@
+"""Finds a LightningModule's ties by running its `training_step` on a copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from inspect import Parameter, signature
+from typing import Any
+
+import lightning.pytorch as pl
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from pdp_lightning._channels.dry_run import Subject, copy_of
+from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.tracing import stand_ins, trace
+
+
+def trace_training_step(trainer: pl.Trainer, batch: object) -> Wiring:
+    """The model, its metrics, the optimizers and the random state stay as they are."""
+
+    def subject() -> Subject:
+        twin = _InertCopy(trainer)
+        return Subject(twin.model, twin.step, batch)
+
+    mixed = "mixed" in trainer.precision
+    with nullcontext() if mixed else trainer.precision_plugin.forward_context():
+        wiring = trace(trainer.lightning_module, subject, "training_step")
+    return Wiring.restored(trainer.strategy.broadcast(wiring.state()))
+
+
+class _InertCopy:
+    """A copy of the module that shares its weights, and neither logs nor optimizes."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        original = trainer.lightning_module
+        shared = [trainer, *trainer.optimizers, *trainer.loggers]
+        shared += [
+            data for data in vars(original).values() if isinstance(data, Dataset | DataLoader)
+        ]
+        substitutes = {id(kept): kept for kept in shared} | stand_ins(original)
+        self.model = model = copy_of(original, substitutes)
+        self._results: list[object] = []
+        self._forward = model.forward
+
+        model.trainer = trainer
+        model.forward, model.manual_backward = self._note_outputs, self._note_loss
+        model.optimizers = _inert_like(original.optimizers)
+        model.lr_schedulers = _inert_like(original.lr_schedulers)
+        for name in ("log", "log_dict", "clip_gradients", "toggle_optimizer", "untoggle_optimizer"):
+            setattr(model, name, _Inert())
+
+    def step(self, batch: object) -> list[object]:
+        self._results = []
+        parameters = signature(self.model.training_step).parameters.values()
+        takes_index = len(parameters) > 1 or any(
+            p.kind is Parameter.VAR_POSITIONAL for p in parameters
+        )
+        result = self.model.training_step(*(batch, 0)[: 1 + takes_index])
+        return [*self._results, result]
+
+    def _note_outputs(self, *args: Any, **kwargs: Any) -> object:
+        self._results.append(outputs := self._forward(*args, **kwargs))
+        return outputs
+
+    def _note_loss(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        self._results.append(loss)
+
+
+class _Inert:
+    """Takes any call, and runs nothing but an optimizer's closure."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> _Inert:
+        return self
+
+    def __getattr__(self, name: str) -> _Inert:
+        return self
+
+    def __enter__(self) -> None: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+
+class _InertStepper(_Inert):
+    def __init__(self, real: object) -> None:
+        self.param_groups = [dict(group) for group in getattr(real, "param_groups", [])]
+
+    def step(self, closure: object = None, *args: Any, **kwargs: Any) -> object:
+        return closure() if callable(closure) else None
+
+
+def _inert_like(getter: Callable[[], object]) -> Callable[..., object]:
+    real = getter()
+    inert = list(map(_InertStepper, real)) if isinstance(real, list) else _InertStepper(real)
+    return lambda *args, **kwargs: None if real is None else inert

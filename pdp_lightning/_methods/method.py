@@ -1,0 +1,156 @@
+"""What a pruning method defines. The defaults are magnitude pruning with a hard mask."""
+
+from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from pdp_lightning._methods.schedule import Clock, Plan
+from pdp_lightning._methods.settings import Settings
+from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._weights.blocks import Array
+
+Statistics = Mapping[str, Tensor]
+LayerNumbers = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The optimizer step that a gradient belongs to."""
+
+    position: int
+    """How many steps came before it."""
+    plan: Plan
+    optimizer: Optimizer
+    setting: Callable[[str], Tensor]
+    """An entry of the weights' parameter group, such as "lr". It is 0 if there is none."""
+    gradient_rms: Tensor
+    """Over all the prunable weights that this optimizer steps."""
+    mask: Callable[[], Tensor]
+    """The mask that each weight has just trained under."""
+
+
+@dataclass
+class Method(Settings):
+    """A dataclass of hyperparameters, with formulas on plain tensors.
+
+    Formulas work entry by entry, as they get flat tensors that may hold parts of several layers.
+    They must leave their arguments as they are; only `observe` writes, to the statistics.
+    """
+
+    signed: ClassVar[bool] = False
+    """Whether scores are ranked as they are, and not by their magnitude."""
+    learned: ClassVar[tuple[str, ...]] = ()
+    """The statistics and layer numbers that count as extra parameters."""
+
+    def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
+        """The score x of each weight. The lowest are pruned."""
+        return weight
+
+    def soft_mask(self, cut: Cut) -> Tensor | None:
+        """Each unit's mask m in training. With None, the model trains on what it delivers."""
+        return None
+
+    def slope(self, mask: Tensor, cut: Cut) -> Tensor:
+        """dm/dx. By default from autograd."""
+        traced = copy(cut)
+        traced.score = cut.score.detach().requires_grad_()
+        with torch.enable_grad():
+            mask = self.soft_mask(traced)  # type: ignore[assignment]
+        if not mask.requires_grad:
+            return torch.zeros_like(mask)
+        ones = torch.ones_like(mask)
+        return torch.autograd.grad(mask, traced.score, ones)[0]
+
+    def shrinkage(self, cut: Cut) -> Tensor | None:
+        """A factor on each unit that is kept, in the delivered model too."""
+        return None
+
+    def gradient(self, weight: Tensor, grad: Tensor, mask: Tensor | None, cut: Cut) -> Tensor:
+        """From ∂L/∂ŵ to ∂L/∂w: a soft mask's true gradient, or else `grad` where it is kept."""
+        if mask is None:
+            return grad * cut.hard_mask
+        return cut.chain(mask, self.slope(mask, cut), weight, grad)
+
+    def effective(self, weight: Tensor, cut: Cut) -> Tensor:
+        """ŵ, the weights that training sees."""
+        mask = self.soft_mask(cut)
+        return self.delivered(weight, cut) if mask is None else cut.spread(mask) * weight
+
+    def delivered(self, weight: Tensor, cut: Cut) -> Tensor:
+        """The weights that are validated and saved: zero exactly where they are pruned."""
+        if (factor := self.shrinkage(cut)) is not None:
+            # A kept weight that ties with the threshold must stay off zero.
+            weight = cut.spread(factor.clamp_min(cut.resolution)) * weight
+        return torch.addcmul(weight.new_zeros(1), cut.hard_mask, weight)  # This leaves no -0.0.
+
+    @property
+    def is_soft(self) -> bool:
+        return type(self).soft_mask is not Method.soft_mask
+
+    @property
+    def reads_cut(self) -> bool:
+        """Whether the weights that the model sees depend on more than the hard decisions."""
+        return self.is_soft or type(self).shrinkage is not Method.shrinkage
+
+    @property
+    def ranks_weights(self) -> bool:
+        """Whether the thresholds are magnitudes of weights."""
+        return type(self).importance is Method.importance
+
+    def softness(self, cut: Cut) -> Tensor:
+        """What is logged as the temperature."""
+        return torch.zeros_like(cut.threshold)
+
+    def is_due(self, previous: int, position: int, plan: Plan, clock: Clock) -> bool:
+        """Whether to choose a new mask as the clock moves from `previous` to `position`."""
+        return True
+
+    def statistics(self, layer: str, shape: Sequence[int]) -> Mapping[str, Tensor | float]:
+        """The first values of what is kept for each weight, by name."""
+        return {}
+
+    def observes(self, position: int, plan: Plan) -> bool:
+        """Whether this step's gradients matter to the statistics."""
+        return type(self).observe is not Method.observe
+
+    def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
+        """Update the statistics in place, from the unscaled, finite ∂L/∂ŵ of an optimizer step."""
+
+
+@dataclass
+class LayerLearner(Method):
+    """A method that also learns numbers for each layer. `importance` finds them in `statistics`."""
+
+    layer_numbers: ClassVar[tuple[str, ...]] = ()
+
+    def first_numbers(self, layers: int) -> LayerNumbers:
+        raise NotImplementedError
+
+    def summand(self, weight: Tensor, grad: Tensor, cut: Cut) -> Tensor:
+        """What `learn` needs each layer's sum of."""
+        raise NotImplementedError
+
+    def learn(self, numbers: LayerNumbers, layers: "LayerStep") -> None:
+        """Update `numbers` in place, once for each optimizer step."""
+        raise NotImplementedError
+
+    def thresholds(self, numbers: LayerNumbers, ranked: Array) -> Array:
+        """Each layer's threshold as a magnitude. Without a target, the weights are cut there."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class LayerStep:
+    """An optimizer step, with an entry for each layer."""
+
+    optimizer: Optimizer
+    groups: Sequence[dict[str, Any]]
+    """Empty for a layer that this optimizer does not step."""
+    sums: Array
+    thresholds: Array
+    kept: Array

@@ -1,0 +1,98 @@
+"""The scores that `score=` chooses from. docs/methods.md gives the reasons.
+
+    "magnitude"    x = w
+    "sensitivity"  x = w s        s = (mean of g² over the mean square of all g + 1e-4)^¼
+    "lookahead"    x = (w + d) s  d = the optimizer's recent steps that the mask has held back
+
+g is ∂L/∂ŵ. Neither s nor d is learned, and neither changes a weight: they only rank.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, optim
+
+from pdp_lightning._checks import check_choice
+from pdp_lightning._methods.method import Method, Statistics, Step
+from pdp_lightning._methods.schedule import Plan
+from pdp_lightning._methods.settings import added
+
+Score = Literal["magnitude", "sensitivity", "lookahead"]
+
+_FLOOR = 1e-4
+_MEMORY_STEPS = 100
+# Of the time from the ramp's start to the end of annealing.
+_HORIZON = 0.25
+_ADAPTIVE = (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam)
+
+
+@dataclass(kw_only=True)
+class Scored(Method):
+    """A method that can rank by any of these scores.
+
+    Args:
+        score: "magnitude"; "sensitivity", which weighs in how much the loss depends on a weight;
+            or "lookahead", which also lets a pruned weight return if the loss keeps asking for it.
+    """
+
+    score: Score | None = added(None, before="magnitude")
+
+    def complete(self) -> None:
+        self.score = "magnitude" if self.score is None else self.score
+        check_choice("score", self.score, get_args(Score))
+
+    def statistics(self, layer: str, shape: Sequence[int]) -> Mapping[str, Tensor | float]:
+        first = {"sensitivity": 1.0, "held_back": 0.0}
+        return dict(list(first.items())[: get_args(Score).index(self.score)])
+
+    def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
+        if self.score == "lookahead":
+            return torch.add(weight, statistics["held_back"]).mul_(statistics["sensitivity"])
+        return weight * statistics["sensitivity"] if self.score == "sensitivity" else weight
+
+    @property
+    def ranks_weights(self) -> bool:
+        return self.score == "magnitude" and type(self).importance is Scored.importance
+
+    def observes(self, position: int, plan: Plan) -> bool:
+        looks_ahead = self.score == "lookahead" and plan.ramp_start <= position < plan.anneal_end
+        ours = looks_ahead or (self.score != "magnitude" and _samples(position, plan))
+        return ours or type(self).observe is not Scored.observe
+
+    def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
+        if self.score != "magnitude" and _samples(step.position, step.plan):
+            _update_sensitivity(statistics["sensitivity"], grad, step)
+        if self.score == "lookahead":
+            _update_held_back(statistics["held_back"], statistics["sensitivity"], grad, step)
+
+
+def _period(plan: Plan) -> int:
+    return plan.period(masks=40, at_most=4)
+
+
+def _samples(position: int, plan: Plan) -> bool:
+    """Sensitivity is frozen before the mask is cold, as its noise would then flip weights."""
+    return position < plan.half_cooled and position % _period(plan) == 0
+
+
+def _update_sensitivity(sensitivity: Tensor, grad: Tensor, step: Step) -> None:
+    period = _period(step.plan)
+    share = period / min(step.position + period, _MEMORY_STEPS)  # At first, a plain mean.
+    relative = (grad / step.gradient_rms).square_().add_(_FLOOR)
+    sensitivity.square_().square_().lerp_(relative, share).sqrt_().sqrt_()
+
+
+def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step: Step) -> None:
+    lost = torch.addcmul(grad, grad, step.mask(), value=-1)
+    rate = step.setting("lr") * (2 * step.setting("maximize") - 1)
+    if isinstance(step.optimizer, _ADAPTIVE):  # s² is a weight's share of the gradients' size.
+        held_back.addcmul_(lost.div_(sensitivity).div_(sensitivity), rate / step.gradient_rms)
+    elif isinstance(step.optimizer, optim.SGD):
+        damped = (1 - step.setting("dampening")) / (1 - step.setting("momentum"))
+        held_back.addcmul_(lost, rate * damped)
+    # It forgets ever faster, and is gone when annealing ends: the final mask ranks real weights.
+    plan = step.plan
+    horizon = min(_HORIZON * (plan.anneal_end - plan.ramp_start), plan.anneal_end - step.position)
+    held_back.mul_(1 - 1 / max(horizon, 1))

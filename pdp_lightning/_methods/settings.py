@@ -1,0 +1,168 @@
+"""The arguments that every method takes: their checks, their defaults and their stored form."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from typing import Any, ClassVar, get_args
+
+from torch import nn
+
+from pdp_lightning._checks import check_choice, check_ratio
+from pdp_lightning._methods.schedule import CURVES, Curve, Duration, Phases, Shares
+from pdp_lightning._patterns.allocation import AllocationSpec, Rule
+from pdp_lightning._patterns.spec import Channel, NOfM, PatternSpec, Tile, parse_pattern
+from pdp_lightning._weights.layers import Selectors, as_selectors
+
+
+def added(default: Any, before: Any) -> Any:
+    """A setting that an earlier release lacked. That release behaved as with `before`.
+
+    Its checkpoints go on with that value, and a run that has it keeps the name it had then.
+    """
+    return field(default=default, metadata={"before": before})
+
+
+@dataclass
+class Settings:
+    """A duration is a fraction of the run (0.2), steps (500, "500 steps") or epochs ("5 epochs").
+
+    Args:
+        sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
+        pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
+            and implies the sparsity; "4x4" is blocks of outputs by inputs; or "channel".
+        round_to: With "channel", each layer keeps a multiple of this many.
+        allocation: How layers share the pruning: "global" (one ranking at every step),
+            "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
+            globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
+            By default "global", or "uniform" for channels.
+        warmup: Dense training before the ramp. By default a share of the run.
+        ramp: How long the sparsity takes to reach its target. By default a share of the run.
+        schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
+        include: Prune only these name globs or module types.
+        exclude: Leave these name globs or module types dense.
+        keep_zeros: Hold the zeros of an already pruned model.
+    """
+
+    sparsity: float | None = None
+    _: KW_ONLY
+    pattern: PatternSpec = None
+    round_to: int = 1
+    allocation: AllocationSpec | None = None
+    warmup: Duration | None = None
+    ramp: Duration | None = None
+    schedule: Curve = "cubic"
+    include: Selectors | None = None
+    exclude: Selectors | None = None
+    keep_zeros: bool = False
+
+    patterns: ClassVar[tuple[type, ...]] = (NOfM, Tile, Channel)
+    """Those that the method's formula allows, beside single weights."""
+
+    def __post_init__(self) -> None:
+        self.left_out = [f.name for f in fields(self) if _is_default(getattr(self, f.name), f)]
+        self.unit = parse_pattern(self.pattern)
+        self.pattern = str(self.unit) if self.unit else None
+        if self.allocation is None:
+            self.allocation = "uniform" if isinstance(self.unit, NOfM | Channel) else "global"
+        self._check_pattern()
+        self._check_shared()
+        self.complete()
+        self.phases()
+
+    def complete(self) -> None:
+        """Check the method's own arguments, and fill in defaults that depend on others."""
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def targeted(self) -> bool:
+        """False for a method that decides the sparsity itself."""
+        return True
+
+    def phases(self) -> Phases:
+        return Phases(self.warmup, self.ramp, 0, Shares())
+
+    def describe(self) -> dict[str, Any]:
+        """In primitives that a checkpoint can hold."""
+        described = {f.name: getattr(self, f.name) for f in fields(self)}
+        described |= self.phases().given()
+        for name in ("include", "exclude"):
+            selectors = as_selectors(described[name])
+            described[name] = [s if isinstance(s, str) else s.__name__ for s in selectors]
+        if not self.pattern:
+            del described["pattern"], described["round_to"]
+        return primitive({"method": self.name} | described)
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """Any that are no fields. A run resumes only with the values that it started with."""
+        return {}
+
+    def earlier_values(self) -> dict[str, Any]:
+        """What each setting that was `added` stands at where it is absent."""
+        return {f.name: f.metadata["before"] for f in fields(self) if "before" in f.metadata}
+
+    def _check_shared(self) -> None:
+        if isinstance(self.allocation, Mapping):
+            for glob, ratio in self.allocation.items():
+                check_ratio(f"allocation[{glob!r}]", ratio)
+        else:
+            check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
+            if self.sparsity is None and self.targeted:
+                raise ValueError("Give the fraction of weights to prune, such as sparsity=0.9.")
+        check_choice("schedule", self.schedule, CURVES)
+        for name in ("include", "exclude"):
+            for selector in as_selectors(getattr(self, name)):
+                is_type = isinstance(selector, type) and issubclass(selector, nn.Module)
+                if not (is_type or isinstance(selector, str)):
+                    raise ValueError(
+                        f'{name} takes name globs ("encoder.*") and module types (nn.Conv2d), '
+                        f"not a {type(selector).__name__} instance."
+                    )
+
+    def _check_pattern(self) -> None:
+        unit = self.unit
+        if self.sparsity is not None:
+            check_ratio("sparsity", self.sparsity)
+        if unit and not isinstance(unit, self.patterns):
+            raise ValueError(
+                f'The formula of {self.name} does not allow pattern="{unit}". Leave that out, or '
+                "use PDP or magnitude pruning."
+            )
+        if isinstance(unit, NOfM):
+            if self.sparsity is not None and abs(self.sparsity - unit.sparsity) > 0.005:
+                raise ValueError(
+                    f'pattern="{unit}" keeps {unit.kept} of every {unit.length} weights, so its '
+                    f"sparsity is {unit.sparsity:.3g}, not {self.sparsity}. Leave that out."
+                )
+            self.sparsity = unit.sparsity
+            if self.allocation != "uniform":
+                raise ValueError(
+                    f'pattern="{unit}" prunes every layer alike. Leave out `allocation`, and '
+                    "choose layers with `include` or `exclude`."
+                )
+        if isinstance(unit, Channel) and self.allocation == "erk":
+            raise ValueError('allocation="erk" is not defined for channels. Use "uniform".')
+        if not (type(self.round_to) is int and self.round_to > 0):
+            raise ValueError(f"round_to must be a whole number, such as 8, not {self.round_to!r}.")
+        if self.round_to > 1 and not isinstance(unit, Channel):
+            raise ValueError('round_to counts channels. Leave it out, or add pattern="channel".')
+        if self.round_to > 1 and self.allocation in ("global", "global_once"):
+            raise ValueError('round_to needs fixed ratios. Use allocation="uniform" or a dict.')
+
+
+def primitive(value: Any) -> Any:
+    """Other objects, even NumPy's numbers, would keep `weights_only=True` from loading."""
+    if isinstance(value, Mapping):
+        return {str(key): primitive(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [primitive(item) for item in value]
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _is_default(value: Any, setting: Field[Any]) -> bool:
+    return type(value) is type(setting.default) and value == setting.default

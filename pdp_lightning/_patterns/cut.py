@@ -1,0 +1,43 @@
+"""What a method's formulas are told about the ranking."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+class Cut:
+    """Where the ranking parts the kept weights from the pruned ones.
+
+    A unit is what is pruned as one: a weight, a block or a channel. To try a formula on a bare
+    tensor, use `Cut(weight, threshold(weight, 0.9))`.
+
+    Attributes:
+        score: x, for each unit. Its magnitude is ranked; that of a block or channel is a norm.
+        threshold: t, which is positive and broadcasts against `score`. Where nothing is pruned
+            yet, the scores stand far above it.
+        keep: For each weight, the hard decision.
+        cooled: How far annealing has got, from 0 to 1.
+        target: The sparsity that the run will reach.
+        resolution: The relative spacing of the numbers in the weights' own dtype.
+    """
+
+    def __init__(self, score: Tensor, threshold: Tensor, cooled: float = 0.0) -> None:
+        self.score, self.threshold, self.keep = score, threshold, score.abs() > threshold
+        self.cooled, self.resolution = cooled, torch.finfo(score.dtype).eps
+        self.target, self._dtype = 0.0, score.dtype
+
+    @cached_property
+    def hard_mask(self) -> Tensor:
+        """`keep` as ones and zeros. A CPU multiplies by those far faster than by bools."""
+        return self.keep.view(torch.uint8).to(self._dtype)
+
+    def spread(self, per_unit: Tensor) -> Tensor:
+        """Repeat each unit's value over its weights."""
+        return per_unit
+
+    def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        """The chain rule for ŵ = m(x) w: the gradient of w, from m, dm/dx and that of ŵ."""
+        return torch.addcmul(mask, slope, weight).mul_(grad)

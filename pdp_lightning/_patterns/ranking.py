@@ -1,0 +1,216 @@
+"""Two exact ways to find the k-th smallest score without sorting or joining the blocks."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count, pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.kernels import (
+    Kernels,
+    PerLayer,
+    count_between,
+    count_few_between,
+    to_numpy,
+)
+from pdp_lightning._weights.shards import Shards
+
+Score = Callable[[Block, slice], Tensor]
+"""The scores of a range of a block. The lowest are pruned."""
+
+_SAMPLE_FROM = 1 << 15
+_BRACKET_SIGMAS = 4.2
+_DIGIT_BITS = 11
+_BINS = 1 << _DIGIT_BITS
+
+
+@dataclass
+class Ranking:
+    """Where the k-th smallest score of each group of layers lies."""
+
+    cut: Array
+    """Per group: the k-th smallest score, or -inf if k is 0."""
+    above: Array
+    """Per group: the smallest score above the cut. Meaningful if no tie survives the cut."""
+    less: Array
+    """Per local piece, in block order: how many scores are below the cut."""
+    equal: Array
+    """Per local piece: how many equal it."""
+    higher: dict[Block, Array] = field(default_factory=dict)
+    """A bit for each score above the cut, in blocks where that came as a by-product."""
+
+
+@dataclass
+class _Run:
+    """Neighbouring pieces of a block that belong to one group."""
+
+    block: Block
+    offsets: Array
+    first_piece: int
+
+
+def rank_by_sampling(
+    blocks: Sequence[Block], score: Score, groups: Array, counts: Array
+) -> Ranking | None:
+    """Bracket each cut from a sample, then select among the few scores in the bracket.
+
+    One pass over the scores. It also counts what lies below the bracket, which proves the answer.
+    Returns None if the bracket missed, or if ties would make it large.
+    """
+    runs: dict[int, list[_Run]] = defaultdict(list)
+    pieces = 0
+    for block in blocks:
+        of_piece = groups[block.layers]
+        edges = [0, *(np.flatnonzero(np.diff(of_piece)) + 1).tolist(), len(of_piece)]
+        for a, b in pairwise(edges):
+            runs[of_piece[a]].append(_Run(block, block.offsets[a : b + 1], pieces + a))
+        pieces += len(of_piece)
+
+    cut, above = np.full((2, len(counts)), -np.inf)
+    less, equal = np.zeros((2, pieces), np.int64)
+    ranking = Ranking(cut, above, less, equal)
+    for group, members in runs.items():
+        if counts[group] and not _rank_group(members, score, group, int(counts[group]), ranking):
+            return None
+    return ranking
+
+
+def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ranking) -> bool:
+    size = sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
+    bracket = _bracket(runs, score, k, size) if size >= _SAMPLE_FROM else None
+    room = size if bracket is None else bracket[2]
+
+    found, bounds, sides = [], [], []
+    for run in runs:
+        scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
+        offsets = run.offsets - run.offsets[0]
+        if bracket is not None:
+            low, inside = scores < bracket[0], scores <= bracket[1]
+            below = count_between(low, offsets)
+            ranking.less[run.first_piece : run.first_piece + len(below)] = below
+            k -= int(below.sum())
+            inside ^= low
+            places = np.flatnonzero(inside)
+            scores, offsets = scores[places], np.searchsorted(places, offsets)
+            if low.size == len(run.block.weight):
+                sides.append((run.block, ~np.packbits(low), places, scores))
+        room -= scores.size
+        if room < 0:
+            return False
+        found.append(scores)
+        bounds.append(offsets)
+
+    candidates = np.concatenate(found)
+    if not 0 < k < candidates.size:
+        return False
+    candidates.partition(k - 1)
+    cut = candidates[k - 1]
+    ranking.cut[group], ranking.above[group] = cut, candidates[k:].min()
+    for run, scores, offsets in zip(runs, found, bounds, strict=True):
+        pieces = slice(run.first_piece, run.first_piece + len(offsets) - 1)
+        ranking.less[pieces] += count_few_between(scores < cut, offsets)
+        ranking.equal[pieces] = count_few_between(scores == cut, offsets)
+    for block, bits, places, scores in sides:
+        pruned = places[scores <= cut]
+        np.subtract.at(bits, pruned >> 3, (128 >> (pruned & 7)).astype(np.uint8))
+        ranking.higher[block] = bits
+    return True
+
+
+def prime_from(least: int) -> int:
+    """A prime stride does not fall into step with the rows of a matrix."""
+    return next(n for n in count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
+
+
+def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, float, int]:
+    """Bounds that very likely enclose the k-th score, and how many scores may lie between them."""
+    stride = prime_from(round(size ** (1 / 3)))
+    parts, skip = [], 0
+    for run in runs:
+        start, stop = int(run.offsets[0]), int(run.offsets[-1])
+        parts.append(to_numpy(score(run.block, slice(start + skip, stop, stride))))
+        skip = (skip + start - stop) % stride
+    sample = np.sort(np.concatenate(parts))
+    ratio = k / size
+    margin = _BRACKET_SIGMAS * math.sqrt(sample.size * ratio * (1 - ratio)) + 4
+    low, high = int(ratio * sample.size - margin), int(ratio * sample.size + margin)
+    return (
+        sample[low] if low > 0 else -np.inf,
+        sample[high] if high < sample.size else np.inf,
+        # Half-precision weights put up to a percent on each value at the bracket's ends.
+        4 * (high - low) * stride + size // 32,
+    )
+
+
+def rank_by_counting(
+    blocks: Sequence[Block],
+    score: Score,
+    groups: Array,
+    counts: Array,
+    kernels: Kernels,
+    shards: Shards,
+) -> Ranking:
+    """Radix selection: histograms fix the cut's bits, eleven at a time, for all groups at once.
+
+    Its cost does not depend on the data, ranks exchange only histograms, and the host waits for
+    the device only at the end.
+    """
+    wide = kernels.dtype == torch.float64
+    integer, bits = (torch.int64, 64) if wide else (torch.int32, 32)
+    group_of = PerLayer(groups, kernels, torch.int32)
+    # Neighbouring weights count into different copies, so that GPU threads do not queue.
+    lanes = max(1, 32 // len(counts))
+    rank = kernels.upload(np.maximum(counts, 1), torch.int64)
+    base = torch.full((len(counts),), -_BINS // 2, dtype=integer, device=kernels.device)
+
+    shifts = [*range(bits - _DIGIT_BITS, 0, -_DIGIT_BITS), 0]
+    for shift, following in zip(shifts, [*shifts[1:], 0], strict=True):
+        histogram = torch.zeros((len(counts), _BINS), dtype=torch.int64, device=kernels.device)
+        amount = base.new_full((1,), shift)
+        for block in blocks:
+            keys = score(block, slice(None)).view(integer)
+            copies = histogram.new_zeros((lanes, *histogram.shape), dtype=torch.int32)
+            _count_digits(copies, keys, group_of.over(block), base, amount)
+            histogram += copies.sum(0)
+        running = shards.add(histogram).cumsum(1)
+        passed = running < rank[:, None]
+        rank = rank - (running * passed).amax(1)
+        base = (base + passed.sum(1).to(integer)) << (shift - following)
+
+    cut = _ordered(base).view(kernels.dtype)
+    cut = cut.masked_fill(kernels.upload(counts == 0, torch.bool), -math.inf)
+    tallies, minima = [rank.new_zeros((2, 0))], [cut]
+    for block in blocks:
+        scores = score(block, slice(None))
+        less, equal, rest = _compare(scores, cut[group_of.over(block)])
+        tallies.append(torch.stack([kernels.count(block, less), kernels.count(block, equal)]))
+        minima.append(kernels.reduce(block, rest, "min"))
+
+    cuts, smallest = np.split(to_numpy(torch.cat(minima)).astype(float), [len(counts)])
+    above = np.full(len(counts), np.inf)
+    np.minimum.at(above, groups[[p.layer for block in blocks for p in block.pieces]], smallest)
+    return Ranking(cuts, shards.from_each(above).min(0), *to_numpy(torch.cat(tallies, 1)))
+
+
+def _ordered(bits: Tensor) -> Tensor:
+    """Floats' bit patterns as integers in the floats' order, and back again."""
+    return bits ^ ((bits >> (bits.element_size() * 8 - 1)) & torch.iinfo(bits.dtype).max)
+
+
+def _count_digits(copies: Tensor, keys: Tensor, group: Tensor, base: Tensor, shift: Tensor) -> None:
+    lanes, groups, bins = copies.shape
+    offset = (_ordered(keys) >> shift) - base[group]
+    digit = offset & (_BINS - 1)
+    lane = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device) % lanes
+    copies.view(-1).index_add_(0, (lane * groups + group) * bins + digit, (offset == digit).int())
+
+
+def _compare(scores: Tensor, cut: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return scores < cut, scores == cut, scores.masked_fill(scores <= cut, math.inf)

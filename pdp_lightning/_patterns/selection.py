@@ -1,0 +1,118 @@
+"""From a number of weights to prune to an exact decision for each weight."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._patterns.ranking import Score, rank_by_counting, rank_by_sampling
+from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer
+from pdp_lightning._weights.shards import Shards
+
+
+@dataclass
+class Selection:
+    """Which weights go, in a few numbers per layer."""
+
+    cut: PerLayer
+    """The highest pruned score in the layer's group, or -inf."""
+    first_kept: Array
+    """The lowest kept score in the layer's group."""
+    pruned: Array
+    """How many of the layer's weights go, on all ranks together."""
+    ties: dict[Block, Array]
+    """For blocks where some scores at the cut survive: how many go from each piece."""
+    higher: dict[Block, Array] = field(default_factory=dict)
+    """As in `Ranking`. It saves computing a block's scores a second time."""
+
+    @property
+    def threshold(self) -> Array:
+        """Midway between the two sides of the cut, or 0 where nothing is pruned."""
+        nothing = self.cut.values == -np.inf
+        return np.where(nothing, 0, np.where(nothing, 0, self.cut.values) + self.first_kept) / 2
+
+    def keep(self, block: Block, score: Score, kernels: Kernels) -> Tensor:
+        if block in self.higher and block not in self.ties:
+            flags = np.unpackbits(self.higher[block], count=len(block.weight))
+            return torch.from_numpy(flags.view(bool)).to(kernels.device)
+        scores = score(block, slice(None))
+        return kernels.decide(block, scores, self.cut.over(block), self.ties.get(block))
+
+
+def select(
+    blocks: Sequence[Block],
+    score: Score,
+    groups: Array,
+    counts: Array,
+    kernels: Kernels,
+    shards: Shards,
+) -> Selection:
+    """Choose the `counts[g]` lowest scores among the layers of each group g.
+
+    Equal scores go in the order of layers and positions, however they are packed or sharded.
+    """
+    if not counts.any():
+        return select_below(np.full(len(groups), -np.inf), kernels)
+    ranking = None
+    if isinstance(kernels, HostKernels) and shards.group is None:
+        ranking = rank_by_sampling(blocks, score, groups, counts)
+    if ranking is None:
+        ranking = rank_by_counting(blocks, score, groups, counts, kernels, shards)
+
+    layer_of = np.array([piece.layer for block in blocks for piece in block.pieces], np.int64)
+    here = np.stack([_sums(part, layer_of, len(groups)) for part in (ranking.less, ranking.equal)])
+    by_rank = shards.from_each(here)
+    less, equal = by_rank.sum(0)
+    # Hand the pruned ties out to layers, then to this rank, then to its pieces.
+    wanted = counts - _sums(less, groups, len(counts))
+    layer_ties = _first_come(wanted, equal, groups)
+    rank_ties = np.clip(layer_ties - by_rank[: shards.rank, 1].sum(0), 0, here[1])
+    piece_ties = _first_come(rank_ties, ranking.equal, layer_of)
+
+    ties = {}
+    if (piece_ties < ranking.equal).any():
+        start = 0
+        for block in blocks:
+            pieces = slice(start, start + len(block.pieces))
+            if (piece_ties[pieces] < ranking.equal[pieces]).any():
+                ties[block] = piece_ties[pieces]
+            start = pieces.stop
+    tie_survives = wanted < _sums(equal, groups, len(counts))
+    first_kept = np.where(tie_survives, ranking.cut, ranking.above)
+    if not np.isfinite([ranking.cut[counts > 0], first_kept[counts > 0]]).all():
+        raise diverged()
+    cut = PerLayer(ranking.cut[groups], kernels)
+    return Selection(cut, first_kept[groups], less + layer_ties, ties, ranking.higher)
+
+
+def select_below(cuts: Array, kernels: Kernels) -> Selection:
+    """Choose every score up to each layer's cut. `pruned` is not counted, and reads 0."""
+    return Selection(PerLayer(cuts, kernels), cuts, np.zeros(len(cuts), np.int64), {})
+
+
+def diverged() -> FloatingPointError:
+    return FloatingPointError(
+        "The weights to prune are NaN or infinite, so they cannot be ranked. If training "
+        "diverged, lower the learning rate or clip gradients, and resume from a checkpoint."
+    )
+
+
+def _sums(values: Array, owners: Array, size: int) -> Array:
+    totals = np.zeros(size, np.int64)
+    np.add.at(totals, owners, values)
+    return totals
+
+
+def _first_come(supply: Array, demand: Array, owners: Array) -> Array:
+    """Serve each owner's demands in order until its supply runs out."""
+    order = np.argsort(owners, kind="stable")
+    before = np.empty_like(demand)
+    before[order] = np.cumsum(demand[order]) - demand[order]
+    totals = _sums(demand, owners, len(supply))
+    before -= (np.cumsum(totals) - totals)[owners]
+    return np.clip(supply[owners] - before, 0, demand)

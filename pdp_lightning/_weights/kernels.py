@@ -1,0 +1,204 @@
+"""Per-layer operations inside a block, once for the host and once for CUDA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pdp_lightning._weights.blocks import Array, Block
+
+OnFlips = Callable[[Block, Tensor], None]
+"""Is told where in a block decisions change."""
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+_FINGERPRINT_STRIDE = 251
+
+
+class Kernels:
+    """Torch only: nothing here launches work per layer."""
+
+    block_size = 1 << 23
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+
+    def fingerprint(self, values: Tensor) -> Any:
+        """A wrapping sum of all the bits, and a strided one that also notices reordering."""
+        bits = values.view(_INTEGERS[values.element_size()])
+        return _wrapping_sum(bits) + bits[::_FINGERPRINT_STRIDE].sum()
+
+    def equal(self, left: list[Any], right: list[Any]) -> list[bool]:
+        """Compare fingerprints, waiting for the device once."""
+        return (torch.stack(left) == torch.stack(right)).tolist() if left else []
+
+    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
+        """Which blocks go through one stage together before the next stage starts."""
+        return [blocks]
+
+    def magnitudes(self, values: Tensor) -> Tensor:
+        return values.abs()
+
+    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
+        """Repeat each piece's value over its weights."""
+        places = torch.arange(block.weight.numel(), device=self.device)
+        return per_piece[torch.bucketize(places, block.device_offsets[1:], right=True)]
+
+    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
+        """The "sum" or "min" of each piece."""
+        if len(block.pieces) == 1:
+            return getattr(values, operation)().view(1)
+        return torch.segment_reduce(values, operation, offsets=block.device_offsets, unsafe=True)
+
+    def count(self, block: Block, flags: Tensor) -> Tensor:
+        """How many flags are set in each piece."""
+        # A block of several pieces is small enough for float32 to count exactly.
+        return self.reduce(block, flags if len(block.pieces) == 1 else flags.float(), "sum").long()
+
+    def zeros(self, block: Block, values: Tensor) -> Tensor:
+        return self.count(block, values == 0)
+
+    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        """Make `keep` the block's mask, and count each piece's flips. Only `on_flips` waits."""
+        flipped = keep ^ block.keep
+        if on_flips:
+            on_flips(block, flipped.nonzero().view(-1))
+        block.keep.copy_(keep)
+        return self.count(block, flipped)
+
+    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+        """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
+
+        `ties` is None if everything that equals the cut is pruned.
+        """
+        if ties is None:
+            return ~(score <= cut)
+        tied = score == cut
+        counts = self.count(block, tied)
+        last = counts.cumsum(0) - counts + self.upload(ties, torch.int64)
+        return ~((score < cut) | (tied & (tied.cumsum(0) <= self.spread(block, last))))
+
+    def at_least(self, values: Tensor, bounds: Tensor) -> Tensor:
+        """True for NaN too."""
+        return ~(values < bounds)
+
+    def may_exceed(self, flags: Tensor, count: int) -> bool:
+        """False only if at most `count` are set. Finding out is not worth a wait for the device."""
+        return True
+
+    def upload(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=True)
+
+    def by_layer(self, blocks: Iterable[Block], parts: list[Tensor], layers: int) -> Array:
+        """Add up per-piece figures, fetched from the device in one transfer."""
+        if not parts:
+            return np.zeros(layers, np.int64)
+        values = torch.cat(parts).cpu().numpy()
+        totals = np.zeros(layers, values.dtype)
+        np.add.at(totals, np.concatenate([block.layers for block in blocks]), values)
+        return totals
+
+
+class HostKernels(Kernels):
+    """NumPy compares and counts several times as fast as torch does on a CPU."""
+
+    block_size = 1 << 19
+
+    def fingerprint(self, values: Tensor) -> Any:
+        bits = values.view(_INTEGERS[values.element_size()])
+        return _wrapping_sum(bits).item(), to_numpy(bits)[::_FINGERPRINT_STRIDE].sum()
+
+    def equal(self, left: list[Any], right: list[Any]) -> list[bool]:
+        return [a == b for a, b in zip(left, right, strict=True)]
+
+    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
+        return ([block] for block in blocks)  # One at a time, while it is in cache.
+
+    def magnitudes(self, values: Tensor) -> Tensor:
+        return self._tensor(np.abs(to_numpy(values)))  # On the core that compares them next.
+
+    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
+        return self._tensor(np.repeat(to_numpy(per_piece), np.diff(block.offsets)))
+
+    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
+        if len(block.pieces) == 1:
+            return super().reduce(block, values, operation)
+        function = np.add if operation == "sum" else np.minimum
+        return self._tensor(function.reduceat(to_numpy(values), block.offsets[:-1]))
+
+    def count(self, block: Block, flags: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(flags), block.offsets))
+
+    def zeros(self, block: Block, values: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
+
+    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        found = np.flatnonzero(to_numpy(keep) ^ to_numpy(block.keep))
+        places = self._tensor(found)
+        if on_flips:
+            on_flips(block, places)
+        block.keep[places] = keep[places]
+        return self._tensor(np.diff(np.searchsorted(found, block.offsets)))
+
+    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+        scores, cuts = to_numpy(score), to_numpy(cut)
+        keep = scores <= cuts
+        np.logical_not(keep, out=keep)
+        if ties is not None:
+            tied = np.flatnonzero(scores == cuts)
+            starts = np.searchsorted(tied, block.offsets)
+            keep[tied[np.arange(tied.size) >= np.repeat(starts[:-1] + ties, np.diff(starts))]] = 1
+        return self._tensor(keep)
+
+    def at_least(self, values: Tensor, bounds: Tensor) -> Tensor:
+        below = to_numpy(values) < to_numpy(bounds)
+        return self._tensor(np.logical_not(below, out=below))
+
+    def may_exceed(self, flags: Tensor, count: int) -> bool:
+        return bool(np.count_nonzero(to_numpy(flags)) > count)
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.from_numpy(values).to(self.device)
+
+
+class PerLayer:
+    """One number for each layer, ready to broadcast against any block."""
+
+    def __init__(self, values: Array, kernels: Kernels, dtype: torch.dtype | None = None) -> None:
+        self.values = values
+        self._kernels = kernels
+        self._tensor = kernels.upload(values, dtype)
+
+    def over(self, block: Block, span: slice = slice(None)) -> Tensor:
+        first = block.pieces[0].layer
+        if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():
+            return self._tensor[first : first + 1]
+        return self._kernels.spread(block, self._tensor[block.device_layers])[span]
+
+
+def choose_kernels(device: torch.device, dtypes: Iterable[torch.dtype]) -> Kernels:
+    dtype = torch.float64 if torch.float64 in dtypes else torch.float32
+    return (Kernels if device.type == "cuda" else HostKernels)(device, dtype)
+
+
+def to_numpy(tensor: Tensor) -> Array:
+    return tensor.numpy(force=True)
+
+
+def count_between(flags: Array, offsets: Array) -> Array:
+    return np.array([np.count_nonzero(flags[a:b]) for a, b in pairwise(offsets.tolist())])
+
+
+def count_few_between(flags: Array, offsets: Array) -> Array:
+    """The same, but quicker if few flags are set."""
+    if len(offsets) == 2:
+        return count_between(flags, offsets)
+    return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
+
+
+def _wrapping_sum(bits: Tensor) -> Tensor:
+    return bits.sum(dtype=torch.int64 if bits.dtype == torch.int64 else torch.int32)

@@ -1,0 +1,228 @@
+"""Which weights of a model are pruned, and why the others are not."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.parameter import is_lazy
+from torch.nn.utils.parametrize import ParametrizationList
+from torch.optim import Optimizer
+
+Selector = type[nn.Module] | str
+Selectors = Selector | list[Selector] | tuple[Selector, ...]
+
+_WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module"}
+_MATRIX_MODULES = (
+    nn.Linear,
+    nn.Bilinear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+    nn.MultiheadAttention,
+    nn.RNNBase,
+    nn.RNNCellBase,
+)
+_EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
+# What the hook-based weight_norm, spectral_norm and torch.nn.utils.prune leave in a module.
+_REPARAMETRIZED_SUFFIXES = ("_g", "_v", "_orig")
+_COMPUTED = "the weight is computed from it (weight_norm, spectral_norm or a parametrization)"
+
+
+def plain_name(name: str) -> str:
+    """A parameter's name without the levels that compiling or checkpointing wrappers add."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
+
+
+def is_conv1d(module: object) -> bool:
+    """Hugging Face's Conv1D is recognized by name, so that transformers is not imported."""
+    return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
+
+
+def has_matrix(module: object) -> bool:
+    """Whether it is a layer whose one weight maps input channels to output channels."""
+    return isinstance(module, nn.Linear | _ConvNd) or is_conv1d(module)
+
+
+def input_axis(module: nn.Module) -> int:
+    return 0 if is_conv1d(module) or (isinstance(module, _ConvNd) and module.transposed) else 1
+
+
+@dataclass(eq=False)
+class Layer:
+    """One weight tensor. A tied weight is one layer with several names."""
+
+    param: nn.Parameter
+    names: list[str] = field(default_factory=list)
+    owners: list[nn.Module] = field(default_factory=list)
+    ancestors: list[nn.Module] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def size(self) -> int:
+        return 0 if is_lazy(self.param) else self.param.numel()
+
+    @cached_property
+    def input_axis(self) -> int:
+        return min(map(input_axis, self.owners))
+
+    def paths(self) -> list[str]:
+        """Its own names and those of the modules that hold it."""
+        split = [name.split(".") for name in self.names]
+        return [".".join(parts[: n + 1]) for parts in split for n in range(len(parts))]
+
+    def matches(self, selector: Selector) -> bool:
+        if not isinstance(selector, str):
+            return any(isinstance(module, selector) for module in self.ancestors)
+        glob = plain_name(selector)
+        if any(fnmatchcase(path, glob) for path in self.paths()):
+            return True
+        # A selector copied from a DistributedDataParallel model.
+        return glob.startswith("module.") and self.matches(glob.removeprefix("module."))
+
+
+@dataclass
+class Inventory:
+    """A model's parameters, sorted by what pruning may do with them."""
+
+    candidates: list[Layer]
+    """Pruned as soon as they train."""
+    skipped: dict[Layer, str]
+    """The other matrices, each with its reason."""
+    vectors: list[Layer]
+    """Biases, norms and the like."""
+
+    @property
+    def size(self) -> int:
+        return sum(layer.size for layer in (*self.candidates, *self.skipped, *self.vectors))
+
+
+def as_selectors(selectors: Selectors | None) -> list[Selector]:
+    if selectors is None:
+        return []
+    several = isinstance(selectors, Iterable) and not isinstance(selectors, str | nn.Module)
+    return list(selectors) if several else [selectors]  # type: ignore[arg-type, list-item]
+
+
+def take_inventory(
+    model: nn.Module, include: Selectors | None = None, exclude: Selectors | None = None
+) -> Inventory:
+    everything = _parameters(model)
+    matrices = [layer for layer in everything if _is_matrix(layer)]
+    reasons = {layer: _default_reason(layer) for layer in matrices}
+
+    if include is not None:
+        chosen: set[Layer] = set()
+        for selector in as_selectors(include):
+            matched = matching(matrices, selector, "include")
+            # "encoder" means its usual layers; "encoder.embedding" can only mean the embedding.
+            chosen.update([layer for layer in matched if reasons[layer] is None] or matched)
+        for layer in matrices:
+            reasons[layer] = (
+                _hard_reason(layer) if layer in chosen else reasons[layer] or "not included"
+            )
+    for selector in as_selectors(exclude):
+        for layer in matching(everything, selector, "exclude"):
+            if layer in reasons:
+                reasons[layer] = "excluded"
+
+    return Inventory(
+        candidates=[layer for layer, reason in reasons.items() if reason is None],
+        skipped={layer: reason for layer, reason in reasons.items() if reason is not None},
+        vectors=[layer for layer in everything if layer not in reasons],
+    )
+
+
+def matching(layers: Sequence[Layer], selector: Selector, argument: str) -> list[Layer]:
+    """The layers that a user's selector selects. Selecting none is an error."""
+    matched = [layer for layer in layers if layer.matches(selector)]
+    if matched:
+        return matched
+    if isinstance(selector, str):
+        paths = list(dict.fromkeys(path for layer in layers for path in layer.paths()))
+        shown, options = repr(selector), get_close_matches(selector, paths) or paths[:8]
+    else:
+        shown = selector.__name__
+        options = sorted({type(owner).__name__ for layer in layers for owner in layer.owners})
+    raise ValueError(
+        f"{argument}: {shown} matches no weight that it can apply to. "
+        f"Correct or remove it. Closest in this model: {', '.join(options) or 'nothing'}."
+    )
+
+
+def parameter_groups(layers: Sequence[Layer], optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Each layer's parameter group, which is empty if this optimizer does not step it."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    return [groups.get(id(layer.param), {}) for layer in layers]
+
+
+def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:
+    """Those of `layers` that do not train at the moment."""
+    optimized = {id(p) for opt in optimizers for group in opt.param_groups for p in group["params"]}
+    reasons = {}
+    for layer in layers:
+        if is_lazy(layer.param):
+            reasons[layer] = "lazy, pruned once a batch has run"
+        elif not layer.param.requires_grad:
+            reasons[layer] = "frozen, pruned if it starts to train"
+        elif id(layer.param) not in optimized:
+            reasons[layer] = "in no optimizer, pruned if it starts to train"
+    return reasons
+
+
+def _parameters(model: nn.Module) -> list[Layer]:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers: dict[int, Layer] = {}
+    for name, param in model.named_parameters(remove_duplicate=False):
+        layer = layers.setdefault(id(param), Layer(param))
+        parts = name.split(".")
+        layer.names.append(plain_name(name))
+        layer.ancestors += [modules[".".join(parts[:n])] for n in range(len(parts))]
+        layer.owners.append(layer.ancestors[-1])
+    return list(layers.values())
+
+
+def _is_matrix(layer: Layer) -> bool:
+    if is_lazy(layer.param):
+        return layer.name.endswith("weight") and isinstance(layer.owners[0], _MATRIX_MODULES)
+    return layer.param.ndim >= 2 and layer.size > 0
+
+
+def _hard_reason(layer: Layer) -> str | None:
+    """Why a weight cannot be pruned even on request."""
+    owner = layer.owners[0]
+    if isinstance(owner, ParametrizationList):
+        return _COMPUTED
+    attribute = layer.name.rpartition(".")[2]
+    if attribute.endswith(_REPARAMETRIZED_SUFFIXES) and attribute.rpartition("_")[0] in vars(owner):
+        return _COMPUTED
+    if not layer.param.is_floating_point():
+        return "not real floating-point numbers"
+    if isinstance(owner, _EMBEDDINGS) and owner.sparse:
+        return "has sparse gradients"
+    return None
+
+
+def _default_reason(layer: Layer) -> str | None:
+    if reason := _hard_reason(layer):
+        return reason
+    embeddings = [isinstance(owner, _EMBEDDINGS) for owner in layer.owners]
+    if any(embeddings):
+        return "embedding" if all(embeddings) else "embedding, tied to a head"
+    owner = layer.owners[0]
+    known = isinstance(owner, _MATRIX_MODULES) or is_conv1d(owner)
+    if known and "weight" in layer.name.rpartition(".")[2]:
+        return None
+    return "not a linear, convolution, attention or recurrent weight"

@@ -1,0 +1,100 @@
+"""Weights that FSDP2 has split over ranks. Without FSDP2, everything here is the identity."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from pdp_lightning._weights.blocks import Array
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    # Duck-typed, as DTensor cannot be imported from builds without torch.distributed.
+    return hasattr(tensor, "to_local")
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's part. Writes to it are invisible to autograd's version check."""
+    data = tensor.data
+    return data if type(data) is Tensor else data.to_local()  # type: ignore[attr-defined]
+
+
+def reshard(model: nn.Module) -> None:
+    """Drop the gathered weights that FSDP2 keeps after a forward pass without a backward one."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+class Shards:
+    """The ranks that hold different rows of the same weights."""
+
+    def __init__(self, params: Sequence[Tensor] = ()) -> None:
+        self.group: dist.ProcessGroup | None = None
+        self.rank, self.size = 0, 1
+        if not any(is_sharded(param) for param in params):
+            return
+        layouts = {(getattr(p, "device_mesh", None), getattr(p, "placements", ())) for p in params}
+        mesh, placements = next(iter(layouts))
+        axes = [axis for axis, place in enumerate(placements) if not place.is_replicate()]
+        if (
+            mesh is None
+            or len(layouts) > 1
+            or len(axes) != 1
+            or not placements[axes[0]].is_shard(0)
+        ):
+            raise ValueError(
+                "Pruning needs every prunable weight sharded by rows over one mesh. Call "
+                "fully_shard on all of them with its default placement, and without tensor "
+                "parallelism, or name the other weights in `exclude`."
+            )
+        self.group = mesh.get_group(axes[0])
+        self.rank, self.size = dist.get_rank(self.group), dist.get_world_size(self.group)
+        self._device = torch.device(mesh.device_type)
+
+    def add(self, tensor: Tensor) -> Tensor:
+        if self.group is None:
+            return tensor
+        total = tensor.to(self._device)
+        dist.all_reduce(total, group=self.group)
+        return total.to(tensor.device)
+
+    def total(self, values: Array) -> Array:
+        return values if self.group is None else self.from_each(values).sum(0)
+
+    def from_each(self, values: Array) -> Array:
+        """Every rank's `values`, stacked in rank order."""
+        if self.group is None:
+            return values[None]
+        return torch.stack(self._all_gather(torch.tensor(values))).cpu().numpy()
+
+    def whole(self, part: Tensor, shape: Sequence[int]) -> Tensor | None:
+        """One layer put together on the host of the first rank, for a checkpoint."""
+        if self.group is None:
+            return part
+        padded = part.new_zeros((self.rows(shape), *shape[1:]))
+        padded[: len(part)] = part
+        parts = self._all_gather(padded)
+        return torch.cat([p.cpu() for p in parts])[: shape[0]] if self.rank == 0 else None
+
+    def part(self, whole: Tensor) -> Tensor:
+        rows = self.rows(whole.shape)
+        return whole[self.rank * rows : (self.rank + 1) * rows]
+
+    def first_row(self, shape: Sequence[int]) -> int:
+        return self.rank * self.rows(shape)
+
+    def rows(self, shape: Sequence[int]) -> int:
+        """How many each rank holds. The last ones may have fewer."""
+        return -(-shape[0] // self.size)
+
+    def _all_gather(self, tensor: Tensor) -> list[Tensor]:
+        tensor = tensor.to(self._device)
+        parts = [torch.empty_like(tensor) for _ in range(self.size)]
+        dist.all_gather(parts, tensor, group=self.group)
+        return parts

@@ -1,0 +1,73 @@
+"""Imports run one way, as docs/design.md lists the folders."""
+
+import ast
+import subprocess
+import sys
+from graphlib import TopologicalSorter
+
+from tests.support.documented import ROOT, examples
+
+LAYERS = """
+    _checks _warn _files _lazy _weights _channels _patterns functional _methods _engine _flips _core
+    _export _hosts custom __init__ baselines experiments
+""".split()  # noqa: SIM905
+
+
+def modules():
+    for folder in ("pdp_lightning", "baselines", "experiments"):
+        for path in (ROOT / folder).rglob("*.py"):
+            parts = path.relative_to(ROOT).with_suffix("").parts
+            name = ".".join(parts if folder == "pdp_lightning" else ("pdp_lightning", *parts))
+            yield name.removesuffix(".__init__"), path
+
+
+def imports(path):
+    """Those inside functions and for type checkers too."""
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0
+            for alias in node.names:
+                inner = f"{node.module}.{alias.name}"
+                yield inner if inner in MODULES else node.module
+
+
+def layer(module):
+    return LAYERS.index((module + ".__init__").split(".")[1])
+
+
+MODULES = dict(modules())
+GRAPH = {name: set(imports(path)) for name, path in MODULES.items()}
+
+
+def test_no_module_imports_from_a_later_layer():
+    edges = [(name, used) for name in GRAPH for used in GRAPH[name] & MODULES.keys()]
+    assert len(edges) > 300
+    assert [(name, used) for name, used in edges if layer(used) > layer(name)] == []
+
+
+def test_there_is_no_circle():
+    assert set(TopologicalSorter(GRAPH).static_order()) >= MODULES.keys()
+
+
+def test_only_the_hosts_know_lightning():
+    below = [name for name in GRAPH if layer(name) < LAYERS.index("_hosts")]
+    roots = {used.partition(".")[0] for name in below for used in GRAPH[name]}
+    assert not roots & {"lightning", "pytorch_lightning"}
+
+
+def without(module, script):
+    guarded = f"import sys; sys.modules[{module!r}] = None\n{script}"
+    return subprocess.run([sys.executable, "-c", guarded], capture_output=True, text=True)
+
+
+def test_the_documented_loop_runs_without_lightning():
+    script = examples(ROOT / "docs/pruner.md")[0] + "import pdp_lightning.baselines"
+    result = without("lightning", script)
+    assert (result.returncode, result.stdout) == (0, "0.8\n"), result.stderr
+
+
+def test_help_needs_no_torch():
+    result = without("torch", "from pdp_lightning.experiments.cli import main; main(['--help'])")
+    assert (result.returncode, "compare" in result.stdout) == (0, True), result.stderr

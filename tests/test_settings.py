@@ -1,0 +1,65 @@
+"""A checkpoint goes on with the settings that it was stored with."""
+
+from dataclasses import dataclass
+
+import pytest
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from pdp_lightning import PDPCallback
+from pdp_lightning.baselines import Feather
+from pdp_lightning.custom import CustomCallback, PruningCallback
+from tests.released.test_checkpoints import TESTS
+from tests.support.training import assert_same, fit, load, pruning_state
+
+
+def saving():
+    return ModelCheckpoint(".", "{step}", save_top_k=-1, enable_version_counter=False)
+
+
+def release(default, **arguments):
+    @dataclass(kw_only=True)
+    class Mine(Feather):
+        pruned_gradient: float = default
+
+    return PruningCallback(Mine(0.8, **arguments))
+
+
+def test_a_changed_default_is_not_taken_up_and_a_changed_argument_is_refused():
+    unbroken = fit(release(0.3), saving())
+    assert_same(fit(release(0.9), saving(), ckpt_path="step=16.ckpt"), unbroken)
+    assert_same(fit(release(0.7), ckpt_path="step=24.ckpt"), unbroken)
+    with pytest.raises(ValueError, match=r"pruned_gradient was 0\.3, is now 0\.5"):
+        fit(release(0.3, pruned_gradient=0.5), ckpt_path="step=16.ckpt")
+
+
+def test_an_argument_that_is_dropped_from_the_call_is_refused():
+    fit(PDPCallback(0.8, score="sensitivity"), saving())
+    with pytest.raises(ValueError, match="score was 'sensitivity', is now 'lookahead'"):
+        fit(PDPCallback(0.8), ckpt_path="step=16.ckpt")
+
+
+def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints():
+    path = TESTS / "released/pdp-defaults.ckpt"
+    resumed = fit(PDPCallback(0.8), saving(), ckpt_path=path)
+    state, old = pruning_state(load("step=24.ckpt")), pruning_state(load(path))
+    assert (old["version"], state["version"], state["plan"]) == (1, 2, old["plan"])
+    assert state["settings"] == old["settings"] | {"score": "magnitude"}
+    assert_same(fit(PDPCallback(0.8), ckpt_path="step=24.ckpt"), resumed)
+    with pytest.raises(ValueError, match="score was 'magnitude', is now 'lookahead'"):
+        fit(PDPCallback(0.8, score="lookahead"), ckpt_path=path)
+
+
+class Leaky(CustomCallback):
+    def __init__(self, sparsity, leak):
+        super().__init__(sparsity)
+        self.leak = leak
+
+    def effective(self, weight, keep, threshold):
+        return weight * (keep + self.leak * ~keep)
+
+
+def test_a_custom_callbacks_own_arguments_count():
+    unbroken = fit(Leaky(0.8, 0.1), saving())
+    assert_same(fit(Leaky(0.8, 0.1), ckpt_path="step=16.ckpt"), unbroken)
+    with pytest.raises(ValueError, match=r"leak was 0\.1, is now 0\.2"):
+        fit(Leaky(0.8, 0.2), ckpt_path="step=16.ckpt")
