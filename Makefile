@@ -2,13 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench results tables test test-oldest lint
+.PHONY: compare bench examples results tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
 
 bench: $(VENV)/installed
 	$(BIN)/pdp bench $(ARGS)
+
+# Other libraries pin their own dependencies, so these get an environment of their own.
+EXAMPLES ?= $(wildcard examples/with_*.py)
+examples: .venv-examples/installed
+	mkdir -p build/examples
+	cd build/examples && for script in $(EXAMPLES); do ../../.venv-examples/bin/python ../../$$script || exit; done
+
+.venv-examples/installed: pyproject.toml examples/requirements.txt
+	$(PYTHON) -m venv .venv-examples
+	.venv-examples/bin/python -m pip install --quiet --requirement examples/requirements.txt --editable .
+	touch $@
 
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
 RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minilm patterns \

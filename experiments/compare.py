@@ -81,11 +81,13 @@ def _present(
     write_csv(out / "results.csv", results, split)
     console.print(summary.for_terminal(), soft_wrap=False)
     with Failures().surviving("write the report"):
-        runs = [
-            Run(result.name, Record.load(path), result)
-            for trial, result in finished
-            for path in trial.log_dir.glob(FILES)
-        ]
+        runs = []
+        for trial, result in finished:
+            for path in trial.log_dir.glob(FILES):
+                try:
+                    runs.append(Run(result.name, Record.load(path), result))
+                except (OSError, ValueError) as error:
+                    console.print(f"The report lacks the flips of {result.name}: {error}")
         write_report(gather(runs, results, []), out / "report.html", split)
         print_warnings(runs, console)
         console.print(f"Report: {out / 'report.html'}")

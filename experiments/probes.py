@@ -44,11 +44,12 @@ class MetricCheck(pl.Callback):
 
 
 class Resumable(pl.Callback):
-    """Times a run, and saves a long one at the end of an epoch so that it can go on from there."""
+    """Times a run, and saves a long one every few minutes, so that it can go on from there."""
 
     def __init__(self, path: Path, seed: int) -> None:
         self._path, self._seed = path, seed
         self.seconds = 0.0
+        self._random: Tensor | None = None
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._counted = time.perf_counter()
@@ -58,26 +59,44 @@ class Resumable(pl.Callback):
     ) -> None:
         if batch_idx == 0:  # Lightning's checkpoints lack the random state, which dropout needs.
             torch.manual_seed(hash((self._seed, trainer.current_epoch, trainer.global_rank)))
+        elif self._random is not None and trainer.is_global_zero:
+            torch.set_rng_state(self._random.cpu())
+        self._random = None
+
+    def on_train_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        # Ranks agree on the time only now and then, as that makes them wait for each other.
+        period = trainer.accumulate_grad_batches * (1 if trainer.world_size == 1 else 50)
+        if (batch_idx + 1) % period == 0 and not trainer.is_last_batch:
+            self._save_if_due(trainer)
 
     def on_train_epoch_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        due = time.perf_counter() - self._counted >= CHECKPOINT_SECONDS
-        last = trainer.current_epoch + 1 == trainer.max_epochs or trainer.should_stop
-        if (
-            trainer.strategy.broadcast(due)
-            and not last
-            and trainer.global_step != trainer.max_steps
-        ):
-            self._count()
-            trainer.save_checkpoint(self._path)
+        if trainer.current_epoch + 1 != trainer.max_epochs:
+            self._save_if_due(trainer)
 
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._count()
 
     def state_dict(self) -> dict[str, Any]:
-        return {"seconds": self.seconds}
+        return {"seconds": self.seconds, "random": torch.get_rng_state()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seconds = state_dict["seconds"]
+        self.seconds, self._random = state_dict["seconds"], state_dict.get("random")
+
+    def _save_if_due(self, trainer: pl.Trainer) -> None:
+        due = trainer.strategy.broadcast(time.perf_counter() - self._counted >= CHECKPOINT_SECONDS)
+        if not due or trainer.should_stop or trainer.global_step == trainer.max_steps:
+            return
+        self._count()
+        partial = self._path.with_suffix(".partial")  # A full disk must spare the last good one.
+        try:
+            trainer.save_checkpoint(partial)
+            if trainer.is_global_zero:
+                partial.replace(self._path)
+        finally:
+            if trainer.is_global_zero:
+                partial.unlink(missing_ok=True)
 
     def _count(self) -> None:
         earlier, self._counted = self._counted, time.perf_counter()

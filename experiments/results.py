@@ -9,9 +9,10 @@ import os
 import platform
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from importlib import metadata
 from itertools import count
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +93,20 @@ class Result:
             "format_version": VERSION,
         }
 
+    def _check(self) -> None:
+        """That it has what tables and reports read."""
+        for field in fields(Metrics):
+            value = getattr(self.metrics, field.name)
+            kind = list if field.name == "regrown_by_tenth" else Real
+            if not (isinstance(value, kind) or (value is None and "None" in str(field.type))):
+                raise TypeError(f"{field.name} is {value!r}")
+        config = self.config
+        names = self.label, self.metric, self.mode, config["task"]["name"], config["method"]["name"]
+        if not all(isinstance(name, str) for name in names):
+            raise TypeError("a name is no text")
+        if not (isinstance(config["seed"], int) and isinstance(config["target"], Real)):
+            raise TypeError("the seed or the target is no number")
+
     def save(self, path: Path) -> None:
         content = {"format": FORMAT, "version": VERSION} | asdict(self)
         write_atomically(path, (json.dumps(content, indent=1) + "\n").encode())
@@ -106,7 +121,9 @@ class Result:
                     f"{VERSION}. Upgrade pdp-lightning."
                 )
             del content["format"], content["version"]
-            return cls(**content | {"metrics": Metrics(**content["metrics"])})
+            result = cls(**content | {"metrics": Metrics(**content["metrics"])})
+            result._check()
+            return result
         except SetupError:
             raise
         except (ValueError, KeyError, TypeError) as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 import wandb
 from lightning.pytorch.loggers import WandbLogger
 
-from pdp_lightning._hosts.media import as_text
+from pdp_lightning._flips.wandb_media import as_text
 from pdp_lightning.experiments.recipe import Recipe
 from pdp_lightning.experiments.summary import Summary
 from pdp_lightning.experiments.trials import Trial

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -99,7 +100,8 @@ class Training:
 
     def measure(self) -> Result:
         task, trainer = self.task, self.trainer
-        if not (resumed := self.checkpoint.exists()) and trainer.is_global_zero:
+        # A checkpoint that was cut off is no zip file.
+        if not (resumed := zipfile.is_zipfile(self.checkpoint)) and trainer.is_global_zero:
             for attempt in self.trial.log_dir.glob(FILES):
                 attempt.unlink()
         trainer.fit(
@@ -158,9 +160,9 @@ class Training:
         )
         inventory = take_inventory(self.task.model, scope.include, scope.exclude)
         layers = [layer for layer in inventory.candidates if layer.param.requires_grad]
-        if isinstance(self.pruning, PruningCallback) and scope.pattern:
-            fitting = self.pruning.masks()
-            layers = [layer for layer in layers if layer.name in fitting]
+        if isinstance(self.pruning, PruningCallback) and scope.sparsity is not None:
+            masked = self.pruning.masks()
+            layers = [layer for layer in inventory.matrices if layer.name in masked]
         zeros = sum(int((layer.param == 0).sum()) for layer in layers)
         return zeros, max(1, sum(layer.size for layer in layers)), inventory.size
 

@@ -43,8 +43,11 @@ def has_pattern(weight: Tensor, pattern: str, input_axis: int = 1) -> bool:
     """Whether the zeros of a layer's weight form `pattern`, such as "2:4", "4x4" or "channel".
 
     For N:M, no group has more than N nonzero weights. For blocks and channels, there are zeros,
-    and all of them lie in whole units. `input_axis` is 0 for transposed convolutions and Conv1D.
+    and all of them lie in whole units. `input_axis` is 0 for transposed convolutions and Conv1D,
+    and 2 for a stack of experts with their inputs last.
     """
+    if weight.ndim == 3 and input_axis == 2:
+        weight, input_axis = weight.flatten(0, 1), 1
     if weight.ndim < 2 or input_axis not in (0, 1):
         raise ValueError(
             f"A pattern needs a weight of two or more axes, not {weight.ndim}, and an input_axis "

@@ -9,7 +9,7 @@ from tests.support.documented import ROOT, examples
 
 LAYERS = """
     _checks _warn _files _lazy _weights _channels _patterns functional _methods _engine _flips _core
-    _export _hosts custom __init__ baselines experiments
+    _export hf _hosts custom __init__ baselines experiments
 """.split()  # noqa: SIM905
 
 
@@ -63,7 +63,7 @@ def without(module, script):
 
 
 def test_the_documented_loop_runs_without_lightning():
-    script = examples(ROOT / "docs/pruner.md")[0] + "import pdp_lightning.baselines"
+    script = examples(ROOT / "docs/hosts.md")[1] + "import pdp_lightning.baselines"
     result = without("lightning", script)
     assert (result.returncode, result.stdout) == (0, "0.8\n"), result.stderr
 

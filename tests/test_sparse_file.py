@@ -90,7 +90,7 @@ def declaring(shape, dtype="float32"):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": "2"}, "version 2.*Upgrade"),
+        ({"version": "3"}, "version 3.*Upgrade"),
         ({"format": "pt"}, "of another kind"),
         (declaring([1 << 30, 1 << 30]), "does not fit its data"),
         (declaring([9, 8]), "does not fit its data"),
@@ -107,6 +107,17 @@ def test_a_header_that_does_not_hold_is_refused(weight, change, message):
         save_file(load_file("good"), "bad", file.metadata() | change)
     with pytest.raises(ValueError, match=message):
         load_sparse("bad")
+
+
+def test_no_changed_bit_goes_unnoticed():
+    save_sparse({"weight": torch.eye(5), "bias": torch.ones(2)}, "good")
+    content = Path("good").read_bytes()
+    for place in range(len(content)):
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << place % 8
+        Path("bad").write_bytes(damaged)
+        with pytest.raises(ValueError, match=r"is damaged|format version"):
+            load_sparse("bad")
 
 
 def test_truncated_foreign_and_missing_files_are_refused():

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from http.client import HTTPException
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -114,6 +115,26 @@ def unchanged(batch: Any) -> Any:
     return batch
 
 
+class _ResumableLoader(DataLoader[Any]):
+    """Lightning checkpoints its place in the epoch, so that a resumed run repeats no batch."""
+
+    _done = _skipped = 0
+
+    def __iter__(self) -> Any:
+        return self._counted(super().__iter__())
+
+    def state_dict(self) -> dict[str, int]:
+        return {"done": self._done % len(self)}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self._skipped = state["done"]
+
+    def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
+        skipped, self._skipped = self._skipped, 0
+        for self._done, batch in islice(enumerate(batches, 1), skipped, None):
+            yield batch
+
+
 class Splits(pl.LightningDataModule):
     """The order of training depends on the seed and the epoch alone.
 
@@ -156,7 +177,7 @@ class Splits(pl.LightningDataModule):
                 f"batch_size={self.batch_size} cannot be split over {ranks} devices. Set a "
                 "multiple of that with --task-args.batch_size."
             )
-        return DataLoader(
+        return (_ResumableLoader if shuffle else DataLoader)(
             data,
             self.batch_size // ranks,
             sampler=self.sampler(data, ranks, rank, shuffle),

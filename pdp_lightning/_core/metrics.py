@@ -7,12 +7,13 @@ import numpy as np
 from pdp_lightning._engine.engine import Engine
 
 
-def measure(engine: Engine, by_layer: bool) -> dict[str, float]:
+def measure(engine: Engine, model_size: int, by_layer: bool) -> dict[str, float]:
     """The state now, and the flips since the last call."""
     zeros, thresholds = engine.storage.zeros(), engine.formulas.thresholds()
     regrown, dropped = engine.take_flips()
     metrics = {
         "pruning/sparsity": int(zeros.sum()) / int(engine.sizes.sum()),
+        "pruning/sparsity_all": int(zeros.sum()) / model_size,
         "pruning/regrown": int(regrown.sum()),
         "pruning/dropped": int(dropped.sum()),
         "pruning/flips": int(regrown.sum() + dropped.sum()),

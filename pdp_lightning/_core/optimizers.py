@@ -1,4 +1,4 @@
-"""Optimizers that would end in a wrongly pruned model, and steps that a scaler skips."""
+"""What pruning has to know of optimizers, their wrappers, scalers and schedulers."""
 
 from __future__ import annotations
 
@@ -6,8 +6,17 @@ from collections.abc import Sequence
 
 import torch
 from torch.optim import LBFGS, Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pdp_lightning._weights.shards import Shards, local
+
+
+def unwrapped(optimizer: Optimizer) -> Optimizer:
+    """Without the wrappers of Fabric and Accelerate."""
+    wrappers = ("_FabricOptimizer", "AcceleratedOptimizer")
+    while any(kind.__name__ in wrappers for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer  # type: ignore[attr-defined]
+    return optimizer
 
 
 def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
@@ -21,6 +30,19 @@ def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
                 "Pruning does not support PostLocalSGDOptimizer: the ranks' weights drift apart, "
                 "and their masks would too. Use the optimizer that it wraps."
             )
+        if hasattr(optimizer, "first_step") and hasattr(optimizer, "second_step"):
+            raise repeated_closure(optimizer)  # Sharpness-aware minimization.
+        if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+            raise ValueError(
+                f"Pruning does not support {type(optimizer).__name__}: a schedule-free optimizer "
+                "rewrites the weights in eval() and train(). Use SGD or AdamW with a schedule."
+            )
+
+
+def hold_plateau(scheduler: object) -> None:
+    """Make ReduceLROnPlateau forget the provisional scores so far."""
+    if isinstance(scheduler, ReduceLROnPlateau):
+        scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
 
 
 def repeated_closure(optimizer: Optimizer) -> ValueError:

@@ -2,27 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._checks import check_steps
 from pdp_lightning._core import state as stored
 from pdp_lightning._core import warnings
+from pdp_lightning._core.delivery import deliver_model
 from pdp_lightning._core.metrics import measure
-from pdp_lightning._core.optimizers import check_optimizers, has_overflowed
+from pdp_lightning._core.optimizers import check_optimizers, has_overflowed, unwrapped
 from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._engine.state import State, capture, restore
 from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock, Plan
+from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import Channel
 from pdp_lightning._weights.blocks import Block
-from pdp_lightning._weights.shards import is_sharded, reshard
+from pdp_lightning._weights.shards import is_sharded, local, reshard
 
 
 class Pruner:
@@ -66,7 +68,10 @@ class Pruner:
         check_steps("steps", steps)
         check_steps("steps_per_epoch", steps_per_epoch)
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
-        self._set_up(model, optimizers, method, Clock(steps_per_epoch, None, steps))
+        replicated = any(isinstance(module, DistributedDataParallel) for module in model.modules())
+        while isinstance(model, DistributedDataParallel) or hasattr(model, "_forward_module"):
+            model = model.module  # type: ignore[assignment]  # The second kind is Fabric's.
+        self._set_up(model, optimizers, method, Clock(steps_per_epoch, None, steps), replicated)
         self._folder: Callable[[], Path | None] | None = None
         if record:
             self._folder = lambda: Path(record).expanduser()
@@ -80,14 +85,12 @@ class Pruner:
         """Put the effective weights into the model. With accumulation, once is enough."""
         if self._stepped:  # Or the mask would never move, and the model stay dense.
             raise _out_of_order("before_forward()", "the last step's after_step()")
-        engine = self._started()
+        self._started()
         self._reshard()
-        if self._roster.has_newcomers(self._optimizers):
-            engine.show_hard()
-            if self._keeper:
-                self._keeper.update()
-            self._build(engine.clock, engine.plan, self._state())
+        if self._roster.has_changed(self._optimizers):
+            self._regroup()
         self._started().show_effective()
+        self._roster.watch()
         self._training, self._converted = True, None
 
     def before_step(
@@ -102,37 +105,46 @@ class Pruner:
         """
         if optimizer is None and len(self._optimizers) > 1:
             raise ValueError("There are several optimizers. Call before_step(optimizer) for each.")
-        optimizer = optimizer or self._optimizers[0]
+        optimizer = unwrapped(optimizer or self._optimizers[0])
+        if optimizer not in self._optimizers:
+            raise ValueError(
+                "This Pruner was made for another optimizer. Make a new one, and pass it this "
+                "one's state_dict()."
+            )
         if not self._training or optimizer in self._stepped:
             raise _out_of_order("before_step()", "before_forward() and the backward pass")
-        engine = self._started()
         self._stepped.append(optimizer)
-        if scale is None or not has_overflowed(optimizer, engine.shards):
-            self._converted = engine.backward(optimizer, scale or 1.0)
+        self._convert(optimizer, scale)
 
     def after_step(self) -> None:
         """Choose the new mask, and put the hard-pruned weights into the model."""
         if not self._stepped:
             raise _out_of_order("after_step()", "before_step() and the optimizer's step")
-        engine = self._started()
-        self._advance(engine.position + 1)
+        engine = self._advance(self._started().position + 1)
         if engine.position == engine.clock.total:
             self.finish()
         elif self._keeper and self._keeper.is_due():
             self._keeper.save()
 
     def finish(self) -> None:
-        """Complete the flip record, and warn if the target is missed. The last step calls this."""
+        """Leave the model hard-pruned, complete the flip record, and warn of a missed target.
+
+        The last step calls this. Call it after an exception, or after loading an average.
+        """
         engine = self._started()
         self._reshard()
-        engine.show_hard()
+        self._roster.stop_watching()
+        if self._training:
+            self._recover()
+        deliver_model(self._model, capture(engine), engine.shards)
         if self._keeper:
             self._keeper.finish()
+        warnings.warn_of_spared(self._roster)
         warnings.warn_if_off_target(engine)
 
     def metrics(self) -> dict[str, float]:
         """The `pruning/*` series. Flips are those since the last call."""
-        return measure(self._started(), by_layer=True)
+        return measure(self._started(), self._roster.inventory.size, by_layer=True)
 
     def masks(self) -> dict[str, Tensor]:
         """Each pruned weight's keep (True) or prune (False) decisions, by name."""
@@ -162,18 +174,27 @@ class Pruner:
         engine.show_hard()
 
     def _set_up(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], method: Method, clock: Clock
+        self,
+        model: nn.Module,
+        optimizers: Sequence[Optimizer],
+        method: Method,
+        clock: Clock,
+        replicated: bool,
     ) -> None:
-        check_optimizers(optimizers)
-        self._model, self._optimizers, self._method, self._clock = model, optimizers, method, clock
+        self._model, self._method, self._clock = model, method, clock
+        self._adopt(optimizers)
         self._hyperparameters = method.hyperparameters()
         self._sharded = any(is_sharded(param) for param in model.parameters())
         self._reshard()
-        self._roster = Roster(model, method)
+        self._roster = Roster(model, method, replicated or self._sharded)
         self._engine: Engine | None = None
         self._keeper: RecordKeeper | None = None
         self._training = False
         self._stepped: list[Optimizer] = []
+
+    def _adopt(self, optimizers: Sequence[Optimizer]) -> None:
+        self._optimizers = list(map(unwrapped, optimizers))
+        check_optimizers(self._optimizers)
 
     def _started(self) -> Engine:
         """Pruning begins at first use, so that a saved state can be loaded before."""
@@ -185,34 +206,62 @@ class Pruner:
 
     def _begin(self, origin: int) -> Engine:
         self._keep_record(None)
-        return self._build(self._clock, self._plan(origin), origin)
+        engine = self._build(self._clock, self._plan(origin), self._scope(members=()), origin)
+        warnings.warn_of_adapters(engine, self._roster)
+        return engine
 
     def _resume(self, state: State) -> Engine:
-        inventory = self._roster.inventory
         self._method = stored.resumed_method(self._method, state)
+        self._roster.restore(state)
+        inventory = self._roster.inventory
         stored.check_hyperparameters(state, self._hyperparameters)
         stored.check_layers(state, inventory.candidates + inventory.vectors)
         clock, plan = Clock(**state["clock"]), Plan(**state["plan"])
         warnings.compare_lengths(clock, self._clock, plan)
-        if "wiring" in state:
-            self._roster.wiring = Wiring.restored(state["wiring"])
         if "edited" in state:
             self._model.load_state_dict(state["edited"], strict=False)
         self._keep_record(state.get("record"))
         self._training, self._stepped = False, []
-        return self._build(clock, plan, state)
+        return self._build(clock, plan, self._scope(state["layers"]), state)
 
     def _keep_record(self, saved: State | None) -> None:
         if self._folder:
             self._keeper = RecordKeeper(self._folder, self._roster.inventory.candidates, saved)
 
-    def _build(self, clock: Clock, plan: Plan, start: State | int) -> Engine:
-        """Make an engine that goes on from a saved state, or begins at a position."""
-        known_unfit = self._roster.unfit
-        members = () if isinstance(start, int) else start["layers"]
+    def _scope(self, members: Collection[str]) -> Scope:
+        known_unfit = [layer.name for layer in self._roster.unfit]
         scope = self._roster.scope(self._optimizers, members)
         if self._engine or not self._prints_plan:
             warnings.warn_of_unfit(self._method, scope.unfit, known_unfit)
+        return scope
+
+    def _regroup(self) -> Engine:
+        """Go on with the layers that should be in the run now."""
+        old, roster = self._started(), self._roster
+        old.show_hard()
+        if self._keeper:
+            self._keeper.update()
+        state, survivors = capture(old), roster.survivors(old.storage.layers)
+        scope = self._scope(survivors)
+        members = {layer.name for layer in scope.layers + scope.followers}
+        lost = [x for x in old.storage.layers if x.name not in survivors & members]
+        for layer in lost:
+            if layer.name in survivors:  # It should never have been masked.
+                local(layer.param).copy_(state["layers"][layer.name]["tensors"]["weight"])
+            elif layer.name in members:  # Another has taken its place, and starts afresh.
+                del state["layers"][layer.name]
+        warnings.warn_if_not_taken_over(state["layers"].keys() - survivors, roster)
+        if lost and self._keeper:
+            self._keeper.restart(roster.inventory.candidates)
+        engine = self._build(old.clock, old.plan, scope, state)
+        axes = {layer.name: layer.input_axis for layer in old.layers}
+        turned = any(axes.get(x.name, x.input_axis) != x.input_axis for x in engine.layers)
+        if (lost or turned) and engine.pruned.any():
+            engine.choose_again()
+        return engine
+
+    def _build(self, clock: Clock, plan: Plan, scope: Scope, start: State | int) -> Engine:
+        """Make an engine that goes on from a saved state, or begins at a position."""
         engine = Engine(self._method, scope, self._optimizers, clock, plan)
         if self._keeper:
             self._keeper.recorder.attach(engine)
@@ -227,13 +276,32 @@ class Pruner:
             self._keeper.recorder.start()
         return engine
 
-    def _advance(self, position: int) -> None:
+    def _convert(self, optimizer: Optimizer, scale: float | None) -> None:
+        engine = self._started()
+        self._roster.note_gradients()
+        if scale is None or not has_overflowed(optimizer, engine.shards):
+            self._converted = engine.backward(optimizer, scale or 1.0)
+
+    def _advance(self, position: int) -> Engine:
+        engine, roster = self._started(), self._roster
         self._reshard()
+        engine.advance(position)
         self._training, self._stepped = False, []
-        self._started().advance(position)
+        if roster.on_trial:
+            engine = self._regroup() if roster.end_trial(engine.layers) else engine
+            if not roster.on_trial:
+                warnings.warn_if_mostly_dense(engine, roster)
+        return engine
+
+    def _recover(self) -> None:
+        """After an exception inside a step."""
+        self._training, self._stepped = False, []
+        self._roster.stop_watching()
+        self._reshard()
+        self._started().recover()
 
     def _state(self) -> State:
-        state = capture(self._started())
+        state = capture(self._started()) | {"roster": self._roster.state()}
         if self._hyperparameters:
             state["hyperparameters"] = self._hyperparameters
         if self._keeper:

@@ -1,47 +1,130 @@
-"""Which of a model's layers are in a run. Those that start to train later join it."""
+"""Which of a model's layers are in a run, as the model and its use change."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
 from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import NOfM, Tile
-from pdp_lightning._weights.layers import Layer, idle_reasons, matching, take_inventory
+from pdp_lightning._weights.layers import (
+    EXCLUDED,
+    Layer,
+    idle_reasons,
+    is_custom,
+    matching,
+    take_inventory,
+)
+from pdp_lightning._weights.structure import Structure
+from pdp_lightning._weights.usage import Usage
 
+NO_GRADIENT = "gets no gradient"
 _MOST_LISTED = 8
 
 
 class Roster:
-    def __init__(self, model: nn.Module, method: Method) -> None:
-        self.inventory = inventory = take_inventory(model, method.include, method.exclude)
+    """The first step is a trial: it shows which weights learn, and which are linear maps."""
+
+    def __init__(self, model: nn.Module, method: Method, replicated: bool) -> None:
+        self._model, self._method, self.replicated = model, method, replicated
         self.wiring: Wiring | None = None
         self.idle: dict[Layer, str] = {}
         """The candidates that do not train yet."""
         self.unfit: dict[Layer, str] = {}
         """Those that the pattern cannot take."""
-        self._unit = method.unit
-        if isinstance(method.allocation, Mapping):
-            everyone, globs = inventory.candidates, method.allocation
-            named = {layer for glob in globs for layer in matching(everyone, glob, "allocation")}
-            if method.sparsity is None:
-                inventory.candidates = [layer for layer in everyone if layer in named]
-                inventory.skipped |= {x: "not in `allocation`" for x in everyone if x not in named}
+        self.on_trial = True
+        self._axes: dict[str, int | None] = {}
+        self._usage: Usage | None = None
+        self._take_inventory(strict=True)
+        self.without_gradient = {layer.name for layer in self.inventory.matrices}
 
-    def has_newcomers(self, optimizers: Sequence[Optimizer]) -> bool:
-        return bool(self.idle) and len(idle_reasons(self.idle, optimizers)) < len(self.idle)
+    def state(self) -> State:
+        unused = sorted(self.without_gradient)
+        return {"on_trial": self.on_trial, "axes": dict(self._axes), "without_gradient": unused}
+
+    def restore(self, state: State) -> None:
+        """A state from before custom matrices were pruned keeps the layers that it had."""
+        custom = [layer.name for layer in self.inventory.matrices if is_custom(layer)]
+        earlier = {"on_trial": False, "axes": dict.fromkeys(custom), "without_gradient": []}
+        saved = state.get("roster", earlier)
+        self.on_trial, self._axes = saved["on_trial"], dict(saved["axes"])
+        self.without_gradient = set(saved["without_gradient"])
+        if "wiring" in state:
+            self.wiring = Wiring.restored(state["wiring"])
+        self.stop_watching()
+        self._take_inventory(strict=False)
+
+    def watch(self) -> None:
+        if self.on_trial and self._usage is None and (custom := self._custom_layers()):
+            self._usage = Usage(custom)
+
+    def stop_watching(self) -> None:
+        if self._usage:
+            self._usage.close()
+        self._usage = None
+
+    def note_gradients(self) -> None:
+        waiting = self.inventory.matrices if self.on_trial else self.idle
+        self.without_gradient -= {layer.name for layer in waiting if layer.param.grad is not None}
+
+    def end_trial(self, layers: Collection[Layer]) -> bool:
+        """After a step of `layers`. Returns whether it spoke against their choice."""
+        if all(layer.name in self.without_gradient for layer in layers):
+            return False  # A skipped batch shows nothing.
+        if self._usage:
+            seen = {x.name: axis for x, axis in self._usage.input_axes().items()}
+            agreed = [{n: axis for n, axis in seen.items() if n not in self.without_gradient}]
+            if self.replicated:  # Ranks may have taken different branches.
+                dist.broadcast_object_list(agreed)
+            self._axes = agreed[0]
+        self.stop_watching()
+        self.on_trial = False
+        self.without_gradient -= {layer.name for layer in self.idle}  # Such as frozen ones.
+        misjudged = any(
+            self._axes.get(x.name, x.custom_axis) != x.custom_axis for x in self._custom_layers()
+        )
+        return misjudged or any(layer.name in self.without_gradient for layer in layers)
+
+    def has_changed(self, optimizers: Sequence[Optimizer]) -> bool:
+        """Whether the model has other layers now, or idle ones have begun to train."""
+        if self._structure.has_changed():
+            return True
+        return bool(self.idle) and len(self._idle(self.idle, optimizers)) < len(self.idle)
+
+    def survivors(self, layers: Iterable[Layer]) -> set[str]:
+        """Look at the model again. Returns those of the run's `layers` that go on as they are."""
+        self._take_inventory(strict=False)
+        now = {x.name: x.param for x in self.inventory.matrices + self.inventory.vectors}
+        modules, survivors = set(self._structure.modules), set()
+        for layer in layers:
+            if now.get(layer.name) is layer.param:
+                survivors.add(layer.name)
+            elif self.wiring:
+                raise ValueError(
+                    f"{layer.name} was replaced or removed, after its channels were traced. "
+                    "Change the model before pruning starts, or name that layer in `exclude`."
+                )
+            elif layer.name not in now and layer.owners[0] in modules:
+                raise ValueError(
+                    f"{layer.name} was parametrized (as by weight_norm) or moved while it was "
+                    "being pruned. Do that before pruning starts, or name it in `exclude`."
+                )
+        return survivors
 
     def scope(self, optimizers: Sequence[Optimizer], members: Collection[str]) -> Scope:
         """Of the layers that train now, and the `members` that are in the run already."""
-        candidates = self.inventory.candidates
-        self.idle = idle_reasons((c for c in candidates if c.name not in members), optimizers)
+        candidates, unit = self.inventory.candidates, self._method.unit
+        staying = set(members) - (set() if self.on_trial else self.without_gradient)
+        self.idle = self._idle((x for x in candidates if x.name not in staying), optimizers)
         layers = [layer for layer in candidates if layer not in self.idle]
-        if isinstance(self._unit, NOfM | Tile):
-            scope = Scope.of_shapes(self._unit, layers)
+        if isinstance(unit, NOfM | Tile):
+            scope = Scope.of_shapes(unit, layers)
         elif self.wiring:
             scope = Scope.of_channels(self.wiring, layers, self.inventory, optimizers)
         else:
@@ -55,6 +138,27 @@ class Roster:
             )
         self.unfit = scope.unfit
         return scope
+
+    def _idle(self, layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:
+        layers = list(layers)
+        unused = [] if self.on_trial else [x for x in layers if x.name in self.without_gradient]
+        return dict.fromkeys(unused, NO_GRADIENT) | idle_reasons(layers, optimizers)
+
+    def _custom_layers(self) -> list[Layer]:
+        skipped = self.inventory.skipped
+        return [x for x in self.inventory.matrices if is_custom(x) and skipped.get(x) != EXCLUDED]
+
+    def _take_inventory(self, strict: bool) -> None:
+        method = self._method
+        inventory = take_inventory(self._model, method.include, method.exclude, self._axes, strict)
+        if isinstance(method.allocation, Mapping):
+            everyone, globs = inventory.candidates, method.allocation
+            named = {x for glob in globs for x in matching(everyone, glob, "allocation", strict)}
+            if method.sparsity is None:
+                inventory.candidates = [layer for layer in everyone if layer in named]
+                inventory.skipped |= {x: "not in `allocation`" for x in everyone if x not in named}
+        self.inventory = inventory
+        self._structure = Structure(self._model)
 
 
 def listed(reasons: Mapping[Layer, str]) -> str:

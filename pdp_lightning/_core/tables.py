@@ -49,6 +49,15 @@ def print_plan(engine: Engine, inventory: Inventory, idle: dict[Layer, str], *mo
     rich.get_console().print(table, *map(Text, [*notes, *more]), sep="\n")
 
 
+def provisional(engine: Engine, dip: str) -> list[str]:
+    """The line on validation scores. `dip` is what it adds where a warm mask is rounded."""
+    plan = engine.plan
+    if engine.position >= plan.anneal_end:
+        return []
+    anneals = engine.method.is_soft and plan.anneal_end > plan.ramp_end
+    return [f"Validation scores are provisional until step {plan.anneal_end:,}{dip * anneals}."]
+
+
 def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
     table = _table(f"{_title(engine)}: result", ["weights", "zeros", "sparsity"])
     zeros_of = dict(zip(engine.layers, zeros.tolist(), strict=True))

@@ -6,21 +6,62 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 from pdp_lightning._channels.ties import Wiring
-from pdp_lightning._core.roster import listed
+from pdp_lightning._core.roster import NO_GRADIENT, Roster, listed
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock, Plan
 from pdp_lightning._warn import warn
-from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.layers import EXCLUDED, Layer
 
 # Fewer zeros than this in a model are taken for chance, not for earlier pruning.
 _PRUNED_BEFORE = 0.05
 
 
-def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[Layer]) -> None:
-    news = {x: why for x, why in unfit.items() if x not in known and why != Wiring.OUTPUTS}
+def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[str]) -> None:
+    news = {x: why for x, why in unfit.items() if x.name not in known and why != Wiring.OUTPUTS}
     if news:
         warn(f'pattern="{method.pattern}" leaves dense: {listed(news)}.')
+
+
+def warn_if_mostly_dense(engine: Engine, roster: Roster) -> None:
+    """Unless that is the user's own choice."""
+    if engine.method.include is not None or engine.method.sparsity is None:
+        return
+    dense = {
+        layer: why
+        for layer, why in (roster.inventory.skipped | roster.unfit).items()
+        if layer.name not in roster.without_gradient and why not in (EXCLUDED, Wiring.OUTPUTS)
+    }
+    size, pruned = sum(layer.size for layer in dense), int(engine.sizes.sum())
+    if size > pruned:
+        largest = dict(sorted(dense.items(), key=lambda item: -item[0].size))
+        warn(
+            f"{size / (size + pruned):.0%} of the weights in trainable matrices stay dense, and do "
+            f"not count towards the target: {listed(largest)}. To prune them, name them and the "
+            "others in `include`, or choose a pattern that fits. If this is meant, name them in "
+            "`exclude`."
+        )
+
+
+def warn_of_adapters(engine: Engine, roster: Roster) -> None:
+    adapters = [layer.name for layer in engine.layers if "lora_" in layer.name.lower()]
+    if adapters and roster.idle:
+        warn(
+            f"LoRA adapters such as {adapters[0]} are pruned, and the frozen weights are not. "
+            "Merging adds a dense product to dense weights, so the merged model has no zeros. For "
+            "a sparse model, merge first, then unfreeze the weights and prune in a further run."
+        )
+
+
+def warn_of_spared(roster: Roster) -> None:
+    if spared := {layer: why for layer, why in roster.idle.items() if why == NO_GRADIENT}:
+        warn(f"Left dense, and not counted towards the target: {listed(spared)}.")
+
+
+def warn_if_not_taken_over(names: Collection[str], roster: Roster) -> None:
+    """`names` were in the run until their layers were replaced."""
+    if idle := {layer: why for layer, why in roster.idle.items() if layer.name in names}:
+        warn(f"A pruned layer was replaced, and the new one is dense: {listed(idle)}.")
 
 
 def compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:

@@ -71,6 +71,11 @@ class Engine:
         self.swapper.invalidate()
         self._refresh(due=self.plan.ramp_end <= position or not self.method.targeted)
 
+    def choose_again(self) -> None:
+        """A new mask at the same position, as the layers have changed."""
+        self.swapper.invalidate()
+        self._refresh(due=True)
+
     def show_effective(self) -> None:
         for batch in self.storage.kernels.batches(self.storage.blocks):
             self.swapper.absorb_edits(batch)

@@ -67,8 +67,8 @@ def restore(engine: Engine, state: State) -> None:
         chooser.restart(engine.pruned)
         engine.plan = engine.plan.restarted(engine.position, engine.clock.total)
         engine.fraction = 0.0
-    else:
-        for name in ("start", "final"):
+    else:  # If layers have left the run, the others' quotas are shared out anew.
+        for name in ("start", "final") if len(saved) == len(state["layers"]) else ("start",):
             getattr(engine.allocation, name)[:] = [numbers[n][name] for n in chooser.roots.tolist()]
     engine.formulas.adopt_numbers()
     chooser.measure(engine.fraction)

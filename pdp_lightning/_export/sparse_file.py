@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,7 @@ from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.shards import is_sharded
 
 FORMAT = "pdp-lightning sparse"
-VERSION = 1
+VERSION = 2
 
 
 def save_sparse(model: nn.Module | Mapping[str, Tensor], path: str | PathLike[str]) -> None:
@@ -49,7 +50,8 @@ def encode_sparse(state: Mapping[str, Tensor]) -> bytes:
         "tensors": json.dumps(entries, separators=(",", ":")),
         "names": json.dumps(names, separators=(",", ":")),
     }
-    return safetensors.numpy.save(arrays, metadata)
+    checksum = _checksum(metadata, arrays, arrays.__getitem__)
+    return safetensors.numpy.save(arrays, metadata | {"sha256": checksum})
 
 
 def load_sparse(path: str | PathLike[str]) -> dict[str, Tensor]:
@@ -62,15 +64,28 @@ def load_sparse(path: str | PathLike[str]) -> dict[str, Tensor]:
                 entries, names = json.loads(metadata["tensors"]), json.loads(metadata["names"])
                 stored = set(file.keys())
                 tensors = [_decode(file, stored, n, **entry) for n, entry in enumerate(entries)]
+                if version != 1 or "sha256" in metadata:  # Version 1 had none.
+                    intact = metadata["sha256"] == _checksum(metadata, stored, file.get_tensor)
+                    _require(intact, "its checksum does not match")
                 return {name: tensors[number] for name, number in dict(names).items()}
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not from save_sparse: {error}. Copy or save it again."
         ) from error
     raise ValueError(
-        f"{path} has format version {version}, and this pdp-lightning reads version {VERSION}. "
-        "Upgrade pdp-lightning."
+        f"{path} has format version {version}, and this pdp-lightning reads up to version "
+        f"{VERSION}. Upgrade pdp-lightning."
     )
+
+
+def _checksum(header: Mapping[str, str], keys: Iterable[str], read: Callable[[str], Array]) -> str:
+    digest = hashlib.sha256()
+    for name in ("version", "tensors", "names"):
+        digest.update(header[name].encode())
+    for key in sorted(keys):
+        digest.update(key.encode())
+        digest.update(read(key).data)
+    return digest.hexdigest()
 
 
 def _check_plain(name: str, tensor: object) -> None:

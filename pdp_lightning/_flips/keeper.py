@@ -34,6 +34,12 @@ class RecordKeeper:
         self._gap: tuple[int, float] | None = None
         """With the position at which the run finished."""
 
+    def restart(self, candidates: Sequence[Layer]) -> None:
+        """A record can gain layers but not lose any, so a new one takes over."""
+        if self._next_write:
+            self._write()
+        self.recorder = Recorder(candidates, None)
+
     def is_due(self) -> bool:
         return self.recorder.is_due()
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import lightning.pytorch as pl
-import torch
 from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import StochasticWeightAveraging
-from torch import Tensor
+
+from pdp_lightning._hosts.packages import is_a
 
 # WeightAveraging arrived in Lightning 2.6.
-_AVERAGERS = (StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))
+_AVERAGERS = (StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", None))
 
 
 def is_averaged(trainer: pl.Trainer) -> bool:
-    return any(isinstance(callback, _AVERAGERS) for callback in all_callbacks(trainer))
+    return any(is_a(c, kind) for c in all_callbacks(trainer) for kind in _AVERAGERS if kind)
 
 
 def recalibration_epochs(trainer: pl.Trainer) -> int:
@@ -27,18 +27,12 @@ def is_recalibrating(trainer: pl.Trainer) -> bool:
     return first is not None and trainer.current_epoch >= first
 
 
-def with_zeros_of(pruned: Tensor, average: Tensor) -> Tensor:
-    """`average` with exactly the zeros of `pruned`, which fills in where no average exists yet."""
-    pruned = pruned.to(average)
-    return torch.where((pruned == 0) | (average == 0), pruned, average)
-
-
 def all_callbacks(trainer: pl.Trainer) -> list[pl.Callback]:
     return trainer.callbacks  # type: ignore[attr-defined]
 
 
 def _first_idle_epoch(trainer: pl.Trainer) -> int | None:
     for callback in all_callbacks(trainer):
-        if isinstance(callback, StochasticWeightAveraging) and trainer.max_epochs != -1:
+        if is_a(callback, StochasticWeightAveraging) and trainer.max_epochs != -1:
             return int(callback.swa_end) + 1
     return None

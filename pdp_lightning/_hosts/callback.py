@@ -8,23 +8,25 @@ from typing import Any
 
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._core import delivery
 from pdp_lightning._core import state as stored
 from pdp_lightning._engine.state import State
-from pdp_lightning._hosts import averaging, checkpoints
-from pdp_lightning._hosts.compatibility import check_trainer, warn_of_other_lightning
+from pdp_lightning._hosts import averaging, last_word
+from pdp_lightning._hosts.compatibility import check_trainer
 from pdp_lightning._hosts.fit import Fit
+from pdp_lightning._hosts.packages import Callback, is_a
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.spec import Channel
+from pdp_lightning._warn import warn
 from pdp_lightning._weights.shards import Shards
 
 
-class PruningCallback(pl.Callback):
+class PruningCallback(Callback):
     """Any method in a Trainer. `PruningCallback(PDP(0.9))` is `PDPCallback(0.9)`.
 
     Args:
@@ -39,15 +41,13 @@ class PruningCallback(pl.Callback):
             raise TypeError(f"Give a method, such as PDP(0.9), not a {type(method).__name__}.")
         if not isinstance(record, bool | str | Path) or record == "":
             raise ValueError(f"record must be True, False or a folder, not {record!r}.")
-        warn_of_other_lightning()
         self._method, self._record, self._soft_validation = method, record, soft_validation
         self._fit: Fit | None = None
         self._saved: State | None = None
         """The state between fits, or from a checkpoint."""
         self._shards = Shards()
         """Who holds the other rows of `_saved`."""
-        self._unaveraged: dict[str, Tensor] = {}
-        self._trained = False
+        self._trained = self._expects_average = False
 
     def masks(self) -> dict[str, Tensor]:
         """Each pruned weight's keep (True) or prune (False) decisions, by name."""
@@ -71,6 +71,8 @@ class PruningCallback(pl.Callback):
         if stage != "fit":
             return
         check_trainer(trainer)
+        last_word.before_writing(trainer, self._deliver_checkpoint)
+        self._expects_average = averaging.is_averaged(trainer)
         self._trained = False
         if trainer.global_step == 0:
             self._saved = None
@@ -85,8 +87,8 @@ class PruningCallback(pl.Callback):
                 'ratios in different layers, use allocation={"encoder": 0.9, "head": 0.5}.'
             )
         # Other callbacks must see pruned weights wherever the user lists this one.
-        savers = [callback for callback in others if isinstance(callback, Checkpoint)]
-        middle = [callback for callback in others if not isinstance(callback, Checkpoint)]
+        savers = [callback for callback in others if is_a(callback, Checkpoint)]
+        middle = [callback for callback in others if not is_a(callback, Checkpoint)]
         trainer.callbacks = [self, *middle, _AfterOthers(self), *savers]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -130,10 +132,26 @@ class PruningCallback(pl.Callback):
 
     def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if not self._trained and not (trainer.ckpt_path and self._saved):
-            rank_zero_warn(
+            warn(
                 "Trainer.fit ran no training step, so nothing was pruned. If the Trainer or its "
                 "checkpoint has reached max_epochs or max_steps already, raise that limit."
             )
+
+    def on_init_end(self, *args: Any, **kwargs: Any) -> None:
+        """Hugging Face's Trainer calls this, or `on_train_begin` if the callback is added later."""
+        raise TypeError(
+            f"{type(self).__name__} is for Lightning's Trainer. Give Hugging Face's Trainer "
+            "pdp_lightning.hf.PruningCallback(PDP(0.9)), with any method in place of PDP."
+        )
+
+    on_train_begin = on_init_end
+
+    def on_after_setup(self, *args: Any, **kwargs: Any) -> None:
+        """Fabric calls this."""
+        raise TypeError(
+            f"{type(self).__name__} needs a Trainer's hooks, and would prune nothing in Fabric. "
+            "Call pdp_lightning.Pruner(model, optimizer, PDP(0.9), steps) from your loop."
+        )
 
     def on_exception(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException
@@ -153,12 +171,16 @@ class PruningCallback(pl.Callback):
     def on_save_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
     ) -> None:
-        if (state := stored.find(checkpoint)) is None:
+        if (state := stored.find(checkpoint)) is None or self._fit is None:
             return
-        weights = checkpoint["state_dict"]
-        if self._fit:
-            checkpoints.prune_weights(weights, state, self._fit.engine)
-        self._unaveraged = {key: weights[key] for key, _ in checkpoints.pruned_keys(weights, state)}
+        weights, engine = checkpoint["state_dict"], self._fit.engine
+        at_rest = engine.swapper.at_rest
+        if at_rest and engine.is_pruned():
+            return
+        if at_rest and engine.shards.group is None:  # The next step would take these edits up.
+            keys = delivery.pruned_keys(weights, state).values()
+            state["edited"] = {key: weights[key] for names in keys for key in names}
+        delivery.put_hard_weights(weights, state, engine)
 
     def on_load_checkpoint(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
@@ -193,16 +215,25 @@ class PruningCallback(pl.Callback):
         if self._fit:
             self._fit.start_batch()
 
-    def _mask_average(self, checkpoint: dict[str, Any]) -> None:
-        """Prune weights that another callback has put into the checkpoint in place of ours."""
-        weights, ours = checkpoint["state_dict"], self._unaveraged
-        self._unaveraged = {}
-        average = {
-            key: weights[key] for key in ours if weights.get(key, ours[key]) is not ours[key]
-        }
-        if average and (state := stored.find(checkpoint)):
-            state["average"] = average
-            weights.update({k: averaging.with_zeros_of(ours[k], v) for k, v in average.items()})
+    def _deliver_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """On the rank that writes it, after all hooks."""
+        weights, saved = checkpoint.get("state_dict"), stored.find(checkpoint)
+        state = saved or (self._state() if self._shards.group is None else None)
+        if not (weights and state):
+            return
+        if not saved and self._fit and not self._fit.engine.swapper.at_rest:
+            delivery.put_hard_weights(weights, state, self._fit.engine)
+        if replacements := delivery.pruned_again(weights, state, Shards()):
+            if saved:  # An average has to resume as it was.
+                saved["average"] = {key: weights[key] for key in replacements}
+            weights.update(replacements)
+            if not self._expects_average:
+                self._expects_average = True
+                delivery.warn_of_replacement("a checkpoint")
+
+    def _deliver_model(self, model: pl.LightningModule) -> None:
+        if self._trained and self._saved:
+            delivery.deliver_model(model, self._saved, self._shards)
 
     def _stop(self, last_act: Callable[[Fit], None]) -> None:
         if (fit := self._fit) is None:
@@ -226,7 +257,7 @@ class PruningCallback(pl.Callback):
         return state
 
 
-class _AfterOthers(pl.Callback):
+class _AfterOthers(Callback):
     """The part of a pruning callback that has to follow the user's other callbacks."""
 
     def __init__(self, owner: PruningCallback) -> None:
@@ -237,10 +268,12 @@ class _AfterOthers(pl.Callback):
     ) -> None:
         self._owner._start_batch(trainer, batch)
 
-    def on_save_checkpoint(
-        self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
-        self._owner._mask_average(checkpoint)
-
     def on_train_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         self._owner._stop(Fit.finish)
+
+    def on_fit_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        self._owner._deliver_model(pl_module)
+
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        if stage == "fit":
+            last_word.after_teardown(pl_module, lambda: self._owner._deliver_model(pl_module))

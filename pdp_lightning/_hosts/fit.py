@@ -11,6 +11,7 @@ from typing import Any
 import lightning.pytorch as pl
 import torch
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core import tables, warnings
@@ -38,13 +39,15 @@ class Fit(Pruner):
         wiring: Wiring | None,
     ) -> None:
         self._trainer, self._soft_validation = trainer, soft_validation and method.is_soft
-        self._set_up(trainer.lightning_module, trainer.optimizers, method, clock.clock_of(trainer))
-        self._manual = not trainer.lightning_module.automatic_optimization
+        model, replicated = trainer.lightning_module, trainer.world_size > 1
+        self._set_up(model, trainer.optimizers, method, clock.clock_of(trainer), replicated)
+        self._manual = not model.automatic_optimization
         self._monitors, self._averaged = Monitors(trainer), averaging.is_averaged(trainer)
         self._reporter = Reporter(trainer, saved["steps"] if saved else trainer.global_step)
         self._folder = partial(self._reporter.folder, record) if record else None
         self._roster.wiring = wiring
         self._evaluating = self._has_stepped = False
+        self._unseen_steps = 0
 
         if saved:
             self._resume(saved)
@@ -52,15 +55,8 @@ class Fit(Pruner):
             self._monitors.start_ranking_checkpoints()  # It was pruned at one stroke.
         if self._keeper:
             self._keeper.name = self._reporter.run_name
-        # Lightning has no hook after a manual step, and none at all for a raw optimizer's.
-        self._handles = [
-            handle
-            for optimizer in (trainer.optimizers if self._manual else ())
-            for handle in (
-                optimizer.register_step_pre_hook(self._before_manual_step),
-                optimizer.register_step_post_hook(self._after_manual_step),
-            )
-        ]
+        self._handles: list[RemovableHandle] = []
+        self._hook_optimizers()
         if self._prints_plan:
             roster = self._roster
             tables.print_plan(
@@ -73,6 +69,11 @@ class Fit(Pruner):
 
     def start_batch(self) -> None:
         self._has_stepped, self._stepped = False, []
+        if self._trainer.optimizers != self._optimizers:
+            self._adopt(self._trainer.optimizers)
+            self._hook_optimizers()
+            self._reshard()
+            self._regroup()
         if self._averaged and averaging.is_recalibrating(self._trainer):
             self._training = False
             self._mask_swapped_weights(undoable=False)
@@ -90,15 +91,18 @@ class Fit(Pruner):
             # Lightning has unscaled the gradients, unless the optimizer will.
             is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
             scale = scaler.get_scale() if is_fused else 1.0
-        self._has_stepped, self._stepped = True, []
-        self.before_step(optimizer, scale=scale)
+        if self._trainer.optimizers != self._hooked:  # They were rebuilt inside this batch.
+            self._hook_optimizers()
+        self._has_stepped = True
+        self._convert(optimizer, scale)
 
     def end_batch(self, batch_idx: int) -> None:
         engine, monitors = self.engine, self._monitors
         was_comparable, was_settled = self._is_comparable, engine.settled
         if self._has_stepped:
-            self._advance(clock.position(engine.clock, self._trainer, batch_idx + 1))
+            engine = self._advance(clock.position(engine.clock, self._trainer, batch_idx + 1))
         else:
+            self._check_for_unseen_steps()
             self.rest()
         if not self._is_comparable:
             monitors.demote_checkpoints()
@@ -109,7 +113,7 @@ class Fit(Pruner):
         if engine.settled:
             monitors.release()
         if self._has_stepped or self._manual:
-            self._reporter.end_step(engine, self._keeper)
+            self._reporter.end_step(engine, self._roster.inventory, self._keeper)
         self._training = False
 
     def rest(self) -> None:
@@ -135,8 +139,9 @@ class Fit(Pruner):
             self._reporter.note_metrics(self._keeper, validated=True)
 
     def finish(self) -> None:
+        self._training = False
         self._mask_swapped_weights(undoable=False)
-        self._reporter.log(self.engine, self._reporter.steps)
+        self._reporter.log(self.engine, self._roster.inventory, self._reporter.steps)
         zeros = self.engine.storage.zeros()  # All ranks count, and one prints.
         if self._prints_plan:
             tables.print_result(self.engine, self._roster.inventory, zeros)
@@ -150,16 +155,15 @@ class Fit(Pruner):
             )
 
     def abort(self) -> None:
-        self._reshard()
-        self.engine.recover()
+        self._recover()
         if self._keeper:
             self._keeper.abort()
         if not self.engine.at_target:
             warnings.warn_cut_short(self.engine, "was interrupted", int(self.engine.pruned.sum()))
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._unhook_optimizers()
+        self._roster.stop_watching()
         self._monitors.release()
 
     def state(self) -> State:
@@ -186,15 +190,34 @@ class Fit(Pruner):
         return self._trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True)
 
     def _dip(self) -> list[str]:
-        plan = self.engine.plan
-        if self.engine.position >= plan.anneal_end:
-            return []
-        start = f"Validation scores are provisional until step {plan.anneal_end:,}"
         if self._soft_validation:
-            return [f"{start}: they are those of the soft mask."]
-        if self._method.is_soft and plan.anneal_end > plan.ramp_end:
-            return [f"{start}, and can dip deeply, unless soft_validation=True."]
-        return [f"{start}."]
+            return tables.provisional(self.engine, ": they are those of the soft mask")
+        return tables.provisional(self.engine, ", and can dip deeply, unless soft_validation=True")
+
+    def _check_for_unseen_steps(self) -> None:
+        """Accumulation leaves gradients behind, and a skipped batch leaves the weights alone."""
+        if not (self._manual and self._training and self._roster.on_trial):
+            return
+        grads = (layer.param.grad for layer in self.engine.layers)
+        if self._has_swapped_weights() and not any(g is not None and g.any() for g in grads):
+            self._unseen_steps += 1
+        if self._unseen_steps > 1:  # Once could be an initialization from the first batch.
+            raise RuntimeError(
+                "training_step changes the weights without calling step() on an optimizer from "
+                "configure_optimizers, so they would never be pruned. Update them through step()."
+            )
+
+    def _hook_optimizers(self) -> None:
+        """Lightning has no hook after a manual step, and none at all for a raw optimizer's."""
+        self._unhook_optimizers()
+        self._hooked = list(self._trainer.optimizers)
+        for optimizer in self._hooked if self._manual else ():
+            self._handles.append(optimizer.register_step_pre_hook(self._before_manual_step))
+            self._handles.append(optimizer.register_step_post_hook(self._after_manual_step))
+
+    def _unhook_optimizers(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
 
     def _has_swapped_weights(self) -> bool:
         engine = self.engine

@@ -1,23 +1,18 @@
-"""Sends a record's pictures, histograms and table to the loggers that can show them."""
+"""Sends a record's pictures to the loggers that can show them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 from lightning.pytorch.loggers import Logger, TensorBoardLogger, WandbLogger
 
-from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.record import Record
-from pdp_lightning._weights.blocks import Array
-
-PREFIX = "pruning_views"
-_TABLE_ROWS = 10_000
+from pdp_lightning._flips.wandb_media import PREFIX, wandb_media
+from pdp_lightning._hosts.packages import is_a
 
 
 def shows_pictures(logger: Logger) -> bool:
-    return isinstance(logger, WandbLogger | TensorBoardLogger)
+    return is_a(logger, WandbLogger) or is_a(logger, TensorBoardLogger)
 
 
 def publish(record: Record, loggers: Sequence[Logger], step: int) -> None:
@@ -25,42 +20,9 @@ def publish(record: Record, loggers: Sequence[Logger], step: int) -> None:
 
     pictures = dict(draw(record))
     for logger in loggers:
-        if isinstance(logger, TensorBoardLogger):
+        if is_a(logger, TensorBoardLogger):
             for name, picture in pictures.items():
                 logger.experiment.add_image(f"{PREFIX}/{name}", picture, step, dataformats="HWC")
             logger.experiment.flush()
-        elif isinstance(logger, WandbLogger):
-            media = _wandb_media(record, pictures)
-            logger.log_metrics({f"{PREFIX}/{name}": item for name, item in media.items()}, step)
-
-
-def as_text(name: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
-
-
-def _wandb_media(record: Record, pictures: dict[str, Array]) -> dict[str, Any]:
-    import wandb
-    from PIL import Image
-
-    media: dict[str, Any] = {n: wandb.Image(Image.fromarray(x)) for n, x in pictures.items()}
-    counts = record.arrays["flip_counts"]
-    histogram = np.histogram(counts, run_charts.flip_count_bins(counts)[0])
-    media["flips_per_weight"] = wandb.Histogram(np_histogram=histogram)
-    for index, sample in run_charts.weight_samples(record).items():
-        histogram = sample["kept"] + sample["pruned"], np.log10(sample["edges"])
-        media[f"log10_magnitude/{record.layers[index].name}"] = wandb.Histogram(
-            np_histogram=histogram
-        )
-    if record.finished:
-        columns = {
-            "layer": [as_text(layer.name) for layer in record.layers],
-            "weights": record.sizes.tolist(),
-            "sparsity": (record.points("pruned")[-1] / record.sizes).tolist(),
-            "threshold": record.points("threshold")[-1].tolist(),
-            "regrown": record.points("regrown").sum(0).tolist(),
-            "dropped": record.points("dropped").sum(0).tolist(),
-        }
-        rows = [list(row) for row in zip(*columns.values(), strict=True)]
-        media["layer_table"] = wandb.Table(list(columns), rows[:_TABLE_ROWS])
-    return media
+        elif is_a(logger, WandbLogger):
+            logger.log_metrics(wandb_media(record, pictures), step)

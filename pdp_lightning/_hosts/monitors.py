@@ -6,15 +6,17 @@ import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from pdp_lightning._core.optimizers import hold_plateau
+from pdp_lightning._hosts.packages import is_a
 
 
 class Monitors:
     def __init__(self, trainer: pl.Trainer) -> None:
         callbacks = trainer.checkpoint_callbacks
-        self._savers = [c for c in callbacks if isinstance(c, ModelCheckpoint) and c.monitor]
+        self._savers = [c for c in callbacks if is_a(c, ModelCheckpoint) and c.monitor]
         self._stoppers = list(trainer.early_stopping_callbacks)
-        self._schedulers = trainer.lr_scheduler_configs
+        self._trainer = trainer
         self._limits: dict[EarlyStopping, tuple[float | None, float | None]] = {}
 
     def demote_checkpoints(self) -> None:
@@ -33,9 +35,8 @@ class Monitors:
 
     def hold_stopping(self) -> None:
         """Until `release`, there is no plateau, and only NaN or infinity stops the run."""
-        for config in self._schedulers:
-            if isinstance(plateau := config.scheduler, ReduceLROnPlateau):
-                plateau.best, plateau.num_bad_epochs = plateau.mode_worse, 0
+        for config in self._trainer.lr_scheduler_configs:
+            hold_plateau(config.scheduler)
         for stopper in self._stoppers:
             stopper.best_score, stopper.wait_count = _worst(stopper.mode), 0
             limits = stopper.stopping_threshold, stopper.divergence_threshold
@@ -53,4 +54,6 @@ class Monitors:
 
 
 def _worst(mode: str) -> Tensor:
-    return torch.tensor(torch.inf if mode == "min" else -torch.inf)
+    """Not infinity, which loggers cannot write into a checkpoint's JSON metadata."""
+    limits = torch.finfo(torch.float32)
+    return torch.tensor(limits.max if mode == "min" else limits.min)

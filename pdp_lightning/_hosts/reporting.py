@@ -15,7 +15,9 @@ from pdp_lightning._core.metrics import measure
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._hosts.media import publish, shows_pictures
+from pdp_lightning._hosts.packages import is_a
 from pdp_lightning._warn import Failures
+from pdp_lightning._weights.layers import Inventory
 
 # W&B advises at most 100,000 points in a series.
 MOST_POINTS = 50_000
@@ -28,17 +30,17 @@ class Reporter:
         self.steps = steps
         """The loggers' step axis: optimizer steps, or batches under manual optimization."""
         self._trainer, self._failures = trainer, Failures()
-        self._loggers = [x for x in trainer.loggers if not isinstance(x, DummyLogger)]
+        self._loggers = [x for x in trainer.loggers if not is_a(x, DummyLogger)]
         self._drawn_at, self._drawn_position = time.monotonic(), 0
 
-    def end_step(self, engine: Engine, keeper: RecordKeeper | None) -> None:
+    def end_step(self, engine: Engine, inventory: Inventory, keeper: RecordKeeper | None) -> None:
         self.steps += 1
         position, total = engine.position, engine.clock.total
         interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
         if interval:
             interval *= max(1, math.ceil((total or position) / interval / MOST_POINTS))
             if self.steps % interval == 0:
-                self.log(engine, self.steps - 1)
+                self.log(engine, inventory, self.steps - 1)
         if keeper and keeper.is_due():
             self.note_metrics(keeper, validated=False)
             keeper.save()
@@ -48,8 +50,8 @@ class Reporter:
                 self.draw(keeper, self.steps - 1)
                 self._drawn_at, self._drawn_position = time.monotonic(), position
 
-    def log(self, engine: Engine, step: int) -> None:
-        metrics = measure(engine, by_layer=bool(self._trainer.loggers))
+    def log(self, engine: Engine, inventory: Inventory, step: int) -> None:
+        metrics = measure(engine, inventory.size, by_layer=bool(self._trainer.loggers))
         self._trainer.callback_metrics.update(
             (name, torch.tensor(value, dtype=torch.float64))
             for name, value in metrics.items()
@@ -71,7 +73,7 @@ class Reporter:
             keeper.recorder.note(self._trainer.callback_metrics, validated)
 
     def run_name(self) -> str:
-        names = (x.experiment.name for x in self._loggers if isinstance(x, WandbLogger))
+        names = (x.experiment.name for x in self._loggers if is_a(x, WandbLogger))
         return next(names, None) or ""
 
     def folder(self, record: bool | str | Path) -> Path | None:

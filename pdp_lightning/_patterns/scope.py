@@ -60,7 +60,9 @@ class Scope:
     def row_multiple(self, layer: Layer) -> int:
         """A large layer may be cut into blocks only between units."""
         pattern = self.pattern
-        return pattern.extent(layer.input_axis)[0] if isinstance(pattern, NOfM | Tile) else 1
+        if layer.is_stack or not isinstance(pattern, NOfM | Tile):
+            return 1
+        return pattern.extent(layer.input_axis)[0]
 
     def chooser(self, storage: Storage, scorer: Scorer) -> Chooser:
         if isinstance(self.pattern, NOfM):

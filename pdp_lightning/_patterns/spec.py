@@ -87,6 +87,8 @@ def shape_misfit(pattern: NOfM | Tile, shape: Sequence[int], input_axis: int) ->
 
 def misfit(pattern: NOfM | Tile, layer: Layer) -> str | None:
     """Why a layer cannot take the pattern."""
+    if layer.is_stack:
+        return shape_misfit(pattern, layer.param.shape[1:], layer.input_axis - 1)
     shape, rows = layer.param.shape, pattern.extent(layer.input_axis)[0]
     if reason := shape_misfit(pattern, shape, layer.input_axis):
         return reason

@@ -151,8 +151,11 @@ class TileChooser(UnitChooser):
         """The shapes of the block's rows of tiles. Neighbouring pieces that lie alike share one."""
         shapes: list[tuple[int, ...]] = []
         for piece in block.pieces:
-            height, width = tile.extent(self.storage.layers[piece.layer].input_axis)
+            layer = self.storage.layers[piece.layer]
+            height, width = tile.extent(layer.input_axis - layer.is_stack)
             rows, columns, *kernel = piece.shape
+            if layer.is_stack:
+                rows, columns = rows * columns, kernel.pop()
             row = height, columns // width, width, math.prod(kernel)
             above = shapes.pop()[0] if shapes and shapes[-1][1:] == row else 0
             shapes.append((above + rows // height, *row))

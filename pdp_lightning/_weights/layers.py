@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
-from functools import cached_property
 from typing import Any
 
 from torch import nn
@@ -35,6 +35,11 @@ _MATRIX_MODULES = (
 _EMBEDDINGS = (nn.Embedding, nn.EmbeddingBag)
 # What the hook-based weight_norm, spectral_norm and torch.nn.utils.prune leave in a module.
 _REPARAMETRIZED_SUFFIXES = ("_g", "_v", "_orig")
+_WEIGHT_NAMES = re.compile(r"weight|kernel|^w(\d*$|_)", re.IGNORECASE)
+_NO_MAPS = re.compile("Embed|Norm")
+
+EXCLUDED = "excluded"
+_NO_MAP = "not used as a linear map"
 _COMPUTED = "the weight is computed from it (weight_norm, spectral_norm or a parametrization)"
 
 
@@ -65,6 +70,8 @@ class Layer:
     names: list[str] = field(default_factory=list)
     owners: list[nn.Module] = field(default_factory=list)
     ancestors: list[nn.Module] = field(default_factory=list)
+    custom_axis: int | None = None
+    """The input axis of a module's own matrix, if that is a linear map."""
 
     @property
     def name(self) -> str:
@@ -74,9 +81,18 @@ class Layer:
     def size(self) -> int:
         return 0 if is_lazy(self.param) else self.param.numel()
 
-    @cached_property
+    @property
+    def attribute(self) -> str:
+        return self.name.rpartition(".")[2]
+
+    @property
     def input_axis(self) -> int:
-        return min(map(input_axis, self.owners))
+        return min(map(input_axis, self.owners)) if self.custom_axis is None else self.custom_axis
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is several matrices, as a mixture's experts are, and not a kernel."""
+        return self.custom_axis is not None and self.size > 0 and self.param.ndim == 3
 
     def paths(self) -> list[str]:
         """Its own names and those of the modules that hold it."""
@@ -105,8 +121,12 @@ class Inventory:
     """Biases, norms and the like."""
 
     @property
+    def matrices(self) -> list[Layer]:
+        return [*self.candidates, *self.skipped]
+
+    @property
     def size(self) -> int:
-        return sum(layer.size for layer in (*self.candidates, *self.skipped, *self.vectors))
+        return sum(layer.size for layer in self.matrices + self.vectors)
 
 
 def as_selectors(selectors: Selectors | None) -> list[Selector]:
@@ -117,16 +137,26 @@ def as_selectors(selectors: Selectors | None) -> list[Selector]:
 
 
 def take_inventory(
-    model: nn.Module, include: Selectors | None = None, exclude: Selectors | None = None
+    model: nn.Module,
+    include: Selectors | None = None,
+    exclude: Selectors | None = None,
+    seen_axes: Mapping[str, int | None] | None = None,
+    strict: bool = True,
 ) -> Inventory:
+    """A custom matrix that is not in `seen_axes` is judged by its name.
+
+    With `strict`, a selector that matches nothing is an error.
+    """
     everything = _parameters(model)
     matrices = [layer for layer in everything if _is_matrix(layer)]
+    for layer in filter(is_custom, matrices):
+        layer.custom_axis = (seen_axes or {}).get(layer.name, _guessed_axis(layer))
     reasons = {layer: _default_reason(layer) for layer in matrices}
 
     if include is not None:
         chosen: set[Layer] = set()
         for selector in as_selectors(include):
-            matched = matching(matrices, selector, "include")
+            matched = matching(matrices, selector, "include", strict)
             # "encoder" means its usual layers; "encoder.embedding" can only mean the embedding.
             chosen.update([layer for layer in matched if reasons[layer] is None] or matched)
         for layer in matrices:
@@ -134,9 +164,9 @@ def take_inventory(
                 _hard_reason(layer) if layer in chosen else reasons[layer] or "not included"
             )
     for selector in as_selectors(exclude):
-        for layer in matching(everything, selector, "exclude"):
+        for layer in matching(everything, selector, "exclude", strict):
             if layer in reasons:
-                reasons[layer] = "excluded"
+                reasons[layer] = EXCLUDED
 
     return Inventory(
         candidates=[layer for layer, reason in reasons.items() if reason is None],
@@ -145,10 +175,11 @@ def take_inventory(
     )
 
 
-def matching(layers: Sequence[Layer], selector: Selector, argument: str) -> list[Layer]:
-    """The layers that a user's selector selects. Selecting none is an error."""
+def matching(
+    layers: Sequence[Layer], selector: Selector, argument: str, strict: bool
+) -> list[Layer]:
     matched = [layer for layer in layers if layer.matches(selector)]
-    if matched:
+    if matched or not strict:
         return matched
     if isinstance(selector, str):
         paths = list(dict.fromkeys(path for layer in layers for path in layer.paths()))
@@ -175,11 +206,38 @@ def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> di
     for layer in layers:
         if is_lazy(layer.param):
             reasons[layer] = "lazy, pruned once a batch has run"
+        elif layer.param.ndim < 2:
+            reasons[layer] = "not a matrix"
         elif not layer.param.requires_grad:
             reasons[layer] = "frozen, pruned if it starts to train"
         elif id(layer.param) not in optimized:
             reasons[layer] = "in no optimizer, pruned if it starts to train"
     return reasons
+
+
+def is_custom(layer: Layer) -> bool:
+    """Whether only its use can tell if it is a linear map."""
+    if _is_standard(layer) or _hard_reason(layer):
+        return False
+    if any(isinstance(owner, _EMBEDDINGS) for owner in layer.owners):
+        return False
+    return is_lazy(layer.param) or (layer.param.ndim in (2, 3) and min(layer.param.shape) > 1)
+
+
+def _guessed_axis(layer: Layer) -> int | None:
+    owner = layer.owners[0]
+    if _NO_MAPS.search(type(owner).__name__) or "bias" in layer.attribute:
+        return None
+    if is_lazy(layer.param) or layer.param.ndim == 2:
+        return 1 if _WEIGHT_NAMES.search(layer.attribute) else None
+    if "expert" in f"{layer.name} {type(owner).__name__}".lower():
+        return 1 if getattr(owner, "is_transposed", False) else 2  # As transformers marks them.
+    return None
+
+
+def _is_standard(layer: Layer) -> bool:
+    owner = layer.owners[0]
+    return (isinstance(owner, _MATRIX_MODULES) or is_conv1d(owner)) and "weight" in layer.attribute
 
 
 def _parameters(model: nn.Module) -> list[Layer]:
@@ -196,7 +254,7 @@ def _parameters(model: nn.Module) -> list[Layer]:
 
 def _is_matrix(layer: Layer) -> bool:
     if is_lazy(layer.param):
-        return layer.name.endswith("weight") and isinstance(layer.owners[0], _MATRIX_MODULES)
+        return layer.attribute == "weight" and not _NO_MAPS.search(type(layer.owners[0]).__name__)
     return layer.param.ndim >= 2 and layer.size > 0
 
 
@@ -205,7 +263,7 @@ def _hard_reason(layer: Layer) -> str | None:
     owner = layer.owners[0]
     if isinstance(owner, ParametrizationList):
         return _COMPUTED
-    attribute = layer.name.rpartition(".")[2]
+    attribute = layer.attribute
     if attribute.endswith(_REPARAMETRIZED_SUFFIXES) and attribute.rpartition("_")[0] in vars(owner):
         return _COMPUTED
     if not layer.param.is_floating_point():
@@ -221,8 +279,4 @@ def _default_reason(layer: Layer) -> str | None:
     embeddings = [isinstance(owner, _EMBEDDINGS) for owner in layer.owners]
     if any(embeddings):
         return "embedding" if all(embeddings) else "embedding, tied to a head"
-    owner = layer.owners[0]
-    known = isinstance(owner, _MATRIX_MODULES) or is_conv1d(owner)
-    if known and "weight" in layer.name.rpartition(".")[2]:
-        return None
-    return "not a linear, convolution, attention or recurrent weight"
+    return None if _is_standard(layer) or layer.custom_axis is not None else _NO_MAP

@@ -148,12 +148,27 @@ class Storage:
         params = self._params[block]
         # Users may replace `.data`. A window holds the old memory, so its address is not reused.
         plain = [] if self._sharded else params
-        places = [*map(Tensor.data_ptr, plain), *map(Tensor.stride, plain)]
+        places = [
+            *map(Tensor.data_ptr, plain),
+            *map(Tensor.stride, plain),
+            *map(Tensor.numel, plain),
+        ]
         window = self._windows.get(block)
         if window is None or self._sharded or window.places != places:
+            for piece in block.pieces:
+                self._check_shape(piece.layer)
             parts = [piece.of(local(p)) for piece, p in zip(block.pieces, params, strict=True)]
             window = self._windows[block] = _Window(places, parts)
         return window
+
+    def _check_shape(self, index: int) -> None:
+        layer, stored = self.layers[index], self.tensors[index]["weight"]
+        if (shape := local(layer.param).shape) != stored.shape:
+            raise ValueError(
+                f"{layer.name} was reshaped from {list(stored.shape)} to {list(shape)} while it "
+                "was being pruned. Put a new layer or nn.Parameter in its place, which then joins "
+                "the run, or name it in `exclude`."
+            )
 
     def _allocate(self, shapes: dict[int, torch.Size], dtypes: dict[str, torch.dtype]) -> None:
         sizes = [shape.numel() for shape in shapes.values()]

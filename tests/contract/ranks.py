@@ -3,9 +3,11 @@
 import os
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
+from lightning import Fabric
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from torch import nn
@@ -13,8 +15,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDP, PDPCallback
 from pdp_lightning._flips.record import Record
+from tests.contract.test_custom_layers import MAPS, Custom
+from tests.support.loops import fabric_loop
 from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on, timed
 
 
@@ -136,10 +140,42 @@ def footprint(options):
     return {"sent": traffic.largest, "stored": callback.stored_weights()["net.0.weight"].numel()}
 
 
+class Unusual(Model):
+    """With a matrix of its own and a teacher. At the very end it loads dense weights."""
+
+    def __init__(self):
+        own = partial(Custom, MAPS["transposed"][0], "anything", (12, 12))
+        super().__init__(build=lambda: nn.Sequential(own(), nn.Linear(8, 5)))
+        self.net[1].teacher = nn.Linear(8, 8).double()
+
+    def teardown(self, stage):
+        for weight in self.parameters():
+            weight.data.add_(1)
+
+
+def other_hosts(accelerator):
+    from pdp_lightning.hf import PruningCallback
+    from tests.hosts import test_hugging_face as hugging_face
+    from tests.hosts.test_pytorch_lightning import fit_other
+
+    two = {"accelerator": accelerator, "devices": 2, "strategy": "ddp"}
+    (fabric := Fabric(**two)).launch()
+    return {
+        "fabric": whole(fabric_loop(fabric)),
+        "fabric, resumed": whole(fabric_loop(fabric, resume=True)),
+        "pytorch_lightning": whole(fit_other(PDPCallback(0.8), **two)),
+        "hugging face": whole(hugging_face.train(PruningCallback(PDP(0.8))).model),
+    }
+
+
 def main(kind, accelerator):
-    def options(**arguments):
+    def options(unused=False, **arguments):
         sharded = {"data_parallel_size": 2, "tensor_parallel_size": 1} | arguments
-        strategy = DDPStrategy() if kind == "ddp" else ModelParallelStrategy(**sharded)
+        strategy = (
+            DDPStrategy(find_unused_parameters=unused)
+            if kind == "ddp"
+            else ModelParallelStrategy(**sharded)
+        )
         return {"strategy": strategy, "accelerator": accelerator}
 
     def save_inside_a_step(trainer, model):
@@ -161,7 +197,13 @@ def main(kind, accelerator):
         on(after_backward=save_inside_a_step),
     )
     run("pdp", *savers, ranks=2, **options(save_distributed_checkpoint=False))
-    if kind == "fsdp":
+    unusual = fit(
+        PDPCallback(pattern="2:4"), model=Unusual(), devices=2, max_steps=6, **options(unused=True)
+    )
+    results["unusual"] = whole(unusual)
+    if kind == "ddp":
+        results |= other_hosts(accelerator)
+    else:
         results["footprint"] = footprint(options())
         try:
             run("pdp", ranks=2, **options(data_parallel_size=1, tensor_parallel_size=2))

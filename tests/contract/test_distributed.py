@@ -6,10 +6,12 @@ import sys
 
 import pytest
 import torch
+from lightning import Fabric
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDPCallback, has_pattern
 from tests.contract import ranks
+from tests.support.loops import fabric_loop
 from tests.support.training import METHODS, Net, assert_same, load, loader, make_trainer, zeros
 
 pytestmark = pytest.mark.usefixtures("two_devices")
@@ -53,7 +55,16 @@ def test_two_ranks_equal_one_process(kind, accelerator):
     assert_same(load("inside.ckpt")["state_dict"], saved)
     on_one = ranks.run("pdp", ckpt_path="one file/step=8.ckpt", accelerator=accelerator)
     assert_same_run(on_one, alone["pdp"], 1e-8, first_step=8)
-    if kind == "fsdp":
+    assert_same(first["unusual"], second["unusual"])
+    assert has_pattern(first["unusual"]["net.0.anything"], "2:4")
+    assert zeros(first["unusual"]) == (144 + 96 + 40) / 2
+    if kind == "ddp":
+        for host in ("fabric", "pytorch_lightning", "hugging face"):
+            assert_same(first[host], second[host])
+        assert_same(first["fabric"], fabric_loop(Fabric(accelerator=accelerator, devices=1)), 1e-6)
+        assert_same(first["fabric, resumed"], first["fabric"])
+        assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)
+    else:
         dcp_to_torch_save("pdp/step=8.ckpt", "joined.ckpt")
         assert_same(load("joined.ckpt")["state_dict"], saved)
         assert first["footprint"] == second["footprint"] == {"sent": 2048, "stored": 60_000}

@@ -288,19 +288,6 @@ trainer:
     assert zeros(load(cli.trainer.checkpoint_callback.best_model_path)["state_dict"]) == 48
 
 
-def test_the_other_import_name_is_explained():
-    import pytorch_lightning as old
-    from pytorch_lightning.demos.boring_classes import BoringModel
-
-    advice = "import lightning.pytorch as pl"
-    if old.__version__.startswith("2.5."):  # Its Trainer fails before any hook runs.
-        with pytest.warns(UserWarning, match=advice):
-            PDPCallback(0.8)
-    else:
-        with pytest.raises(TypeError, match=advice):
-            old.Trainer(callbacks=[PDPCallback(0.8)], fast_dev_run=True).fit(BoringModel())
-
-
 class TwoPasses(torch.optim.SGD):
     def step(self, closure):
         closure()

@@ -39,13 +39,6 @@ def test_lazy_layers():
     assert zeros(fit(PDPCallback(0.8), model=model)) == 720
 
 
-def test_a_layer_that_gets_no_gradient(method):
-    model = Net()
-    model.unused = nn.Linear(10, 10)
-    assert zeros(fit(method(0.8), model=model)) == 800
-    assert model.unused.weight.grad is None
-
-
 class Tied(nn.Module):
     def __init__(self):
         super().__init__()

@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from pdp_lightning import PDPCallback
 from pdp_lightning.experiments import Task
+from pdp_lightning.experiments.tasks.data import Rows, Splits
 from tests.support.training import Net, loader, mlp, on
 
 
@@ -26,6 +27,13 @@ def task(metric="val_loss", shuffle=True, test=True, dropout=0.1):
     loaders = (train, loader(2), loader(3))[: 2 + test]
     trainer = {"max_epochs": 3, "accelerator": "cpu"}
     return Task(Model(dropout), loaders, metric=metric, mode="min", trainer=trainer)
+
+
+def like_a_bundled_one():
+    train, val = (Rows(*loader(batches).dataset.tensors) for batches in (8, 2))
+    trainer = {"max_epochs": 3, "accelerator": "cpu"}
+    data = Splits(train, val, None, batch_size=8, seed=0)
+    return Task(Model(0.1), data, metric="val_loss", mode="min", trainer=trainer)
 
 
 def bare_model():

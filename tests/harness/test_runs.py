@@ -105,23 +105,47 @@ def test_a_failed_run_is_reported_and_only_that_one_is_repeated(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:Training was interrupted")
-def test_a_long_run_goes_on_from_its_last_epoch(monkeypatch):
-    def stop(trainer, model):
-        if trainer.global_step == 20:
-            raise MemoryError
+@pytest.mark.parametrize("step", [9, 12], ids=["between epochs", "inside an epoch"])
+def test_a_long_run_goes_on_from_its_last_whole_checkpoint(step, monkeypatch):
+    def fill_the_disk(self, checkpoint, path, **options):
+        if checkpoint["global_step"] == step:
+            Path(path).write_bytes(b"PK")
+            raise OSError("No space left on device")
+        torch.save(checkpoint, path)
 
     monkeypatch.setattr(probes, "CHECKPOINT_SECONDS", 0)
-    whole, broken = (
-        Trial(Recipe(f"{OWN}:task", {"shuffle": False}, out=out), "pdp", 0.8, 0) for out in "ab"
-    )
+    whole, broken = (Trial(Recipe(f"{OWN}:like_a_bundled_one", out=x), "pdp", 0.8, 0) for x in "ab")
     run_trial(whole, None)
-    with pytest.raises(MemoryError):
-        run_trial(broken, None, on(train_batch_end=stop))
+    broken.log_dir.mkdir(parents=True)
+    (broken.log_dir / "last.ckpt").write_bytes(b"PK, as an earlier release could leave it")
+    with monkeypatch.context() as patch:
+        patch.setattr(L.pytorch.plugins.TorchCheckpointIO, "save_checkpoint", fill_the_disk)
+        with pytest.raises(OSError, match="No space"):
+            run_trial(broken, None)
     run_trial(broken, None, witness := Witness())
-    assert len(witness.labels) == 8
-    expected, found = (vars(Result.load(own.result_path).metrics) for own in (whole, broken))
+    assert len(witness.labels) == 24 - (step - 1)
+    expected, found = (vars(Result.load(x.result_path).metrics) for x in (whole, broken))
     assert found == expected | {"seconds": found["seconds"]}
-    assert not list(Path("b").rglob("*.ckpt"))
+    assert not list(Path("b").rglob("last.*"))
+
+
+def test_damaged_records_and_results_are_named_and_the_rest_is_reported(capsys):
+    pdp(command := f"{COMPARE} --methods pdp magnitude str")
+    record = min(Path("runs").rglob("*.npz"))
+    record.write_bytes(record.read_bytes()[:500])
+    Path("runs/report.html").unlink()
+    pdp(command)
+    assert f"{record.name} is damaged" in capsys.readouterr().out
+    assert Path("runs/report.html").exists()
+
+    first, second, _ = sorted(Path("runs/results").iterdir())
+    for path, part, key in [(first, "metrics", "validation"), (second, "config", "seed")]:
+        content = json.loads(path.read_text())
+        content[part][key] = None
+        path.write_text(json.dumps(content))
+    pdp("report runs")
+    printed = capsys.readouterr().out
+    assert all(f"{path.name} is not a readable result" in printed for path in (first, second))
 
 
 def test_a_run_that_another_command_is_at_comes_last():

@@ -33,7 +33,8 @@ def test_metric_names(method):
     overall = ["sparsity", "target", "regrown", "dropped", "flips", "threshold", "temperature"]
     kinds = "sparsity", "flips", "threshold"
     by_layer = [f"layer_{kind}/net.{n}.weight" for kind in kinds for n in (0, 2, 4)]
-    assert set(log.rows[-1]) == {"step", *(f"pruning/{name}" for name in overall + by_layer)}
+    names = [*overall, *by_layer, "sparsity_all"]
+    assert set(log.rows[-1]) == {"step", *(f"pruning/{name}" for name in names)}
 
 
 def test_the_recipes_still_name_the_released_runs():

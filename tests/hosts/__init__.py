@@ -1,0 +1,1 @@
+"""The same pruning in each host."""

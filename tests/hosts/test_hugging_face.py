@@ -1,0 +1,188 @@
+import copy
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers as hf
+import wandb
+
+from pdp_lightning import PDP, PDPCallback, Pruner, has_pattern
+from pdp_lightning.baselines import Feather
+from pdp_lightning.hf import PruningCallback
+from tests.support import wandb_runs
+from tests.support.records import read
+from tests.support.training import assert_same, snapshot, zeros
+
+SIZES = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
+TARGET = round(0.8 * (5 * 16 * 16 + 2 * 16 * 32 + 2 * 16))
+TOKENS = torch.randint(1, 30, (48, 6), generator=torch.Generator().manual_seed(0))
+DATA = [{"input_ids": row, "labels": int(row[0] % 2)} for row in TOKENS]
+
+
+def bert():
+    torch.manual_seed(0)
+    still = {"hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0, "pad_token_id": None}
+    config = hf.BertConfig(num_attention_heads=2, max_position_embeddings=8, **SIZES, **still)
+    return hf.BertForSequenceClassification(config)
+
+
+def make_trainer(*callbacks, model=None, data=DATA, metrics=None, **options):
+    usual = {
+        "output_dir": "out",
+        "use_cpu": True,
+        "per_device_train_batch_size": 12,
+        "num_train_epochs": 5,
+        "learning_rate": 0.01,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    return hf.Trainer(
+        model or bert(),
+        hf.TrainingArguments(**usual | options),
+        train_dataset=data,
+        eval_dataset=data[:4],
+        callbacks=list(callbacks),
+        compute_metrics=metrics,
+    )
+
+
+def train(*callbacks, resume=None, **options):
+    trainer = make_trainer(*callbacks, **options)
+    trainer.train(resume_from_checkpoint=resume)
+    return trainer
+
+
+def saved(folder):
+    return hf.BertForSequenceClassification.from_pretrained(folder)
+
+
+def on(event, action):
+    hook = {f"on_{event}": lambda self, args, state, control, model, **_: action(state, model)}
+    return type("Hook", (hf.TrainerCallback,), hook)()
+
+
+def test_it_accumulates_and_clips_as_a_plain_loop_does():
+    batches, model = [], bert().double()
+    model.register_forward_pre_hook(lambda m, a, kwargs: batches.append(kwargs), with_kwargs=True)
+    plain = {"optim": "sgd", "lr_scheduler_type": "constant", "learning_rate": 1.0}
+    options = plain | {"gradient_accumulation_steps": 2, "max_grad_norm": 0.01}
+    trainer = make_trainer(PruningCallback(PDP(0.8)), model=model, **options)
+    trainer.model_accepts_loss_kwargs = False  # So that it averages the batches' losses.
+    trainer.train()
+    assert trainer.args.max_grad_norm == 0.01
+
+    optimizer = torch.optim.SGD((expected := bert().double()).parameters(), lr=1.0)
+    pruner = Pruner(expected, optimizer, PDP(0.8), steps=10)
+    for pair in zip(batches[::2], batches[1::2], strict=True):
+        optimizer.zero_grad()
+        pruner.before_forward()
+        for batch in pair:
+            (expected(batch["input_ids"], labels=batch["labels"]).loss / 2).backward()
+        pruner.before_step()
+        assert torch.nn.utils.clip_grad_norm_(expected.parameters(), 0.01) > 0.01
+        optimizer.step()
+        pruner.after_step()
+    assert zeros(model) == TARGET
+    assert_same(model, expected, 1e-9)
+
+
+def test_any_method_in_bf16_is_saved_at_the_target(method, capsys):
+    trainer = train(PruningCallback(method(0.8)._method), bf16=True, disable_tqdm=False)
+    trainer.save_model("final")
+    assert zeros(saved("final")) == TARGET
+    assert "prunable weights" in capsys.readouterr().out
+    assert not trainer.model._state_dict_hooks
+
+
+def test_resuming_from_a_folder_that_has_moved():
+    whole = train(first := PruningCallback(PDP(0.8)), save_strategy="steps", save_steps=7)
+    assert 0 < zeros(saved("out/checkpoint-7")) < TARGET
+    Path("out/checkpoint-7").rename("moved")
+    resumed = train(second := PruningCallback(PDP(0.8)), resume="moved", output_dir="other")
+    assert_same(resumed.model, whole.model)
+    assert second.pruner.total_flips == first.pruner.total_flips
+    assert read("other").finished
+    with pytest.raises(ValueError, match=r"sparsity was 0\.8, is now 0\.5"):
+        train(PruningCallback(PDP(0.5)), resume="moved")
+
+
+def test_the_best_model_is_at_the_target_and_early_stopping_waits():
+    evaluated = []
+    trainer = train(
+        on("prediction_step", lambda state, model: evaluated.append(zeros(model))),
+        hf.EarlyStoppingCallback(1),
+        PruningCallback(Feather(0.8, warmup=4, ramp="2 epochs")),
+        metrics=lambda _: {"falling": -len(evaluated)},
+        metric_for_best_model="falling",
+        load_best_model_at_end=True,
+        eval_strategy="epoch",
+        save_strategy="epoch",
+        save_total_limit=1,
+    )
+    assert (evaluated[0], evaluated[2:]) == (0, [TARGET] * 2)
+    assert trainer.state.best_model_checkpoint.endswith("checkpoint-12")
+    assert_same(trainer.model, saved("out/checkpoint-12"))
+    assert zeros(trainer.model) == TARGET
+
+
+def test_metrics_and_pictures_reach_wandb(monkeypatch):
+    wandb.teardown()  # It reads its settings once.
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    try:
+        trainer = train(PruningCallback(PDP(0.8)), report_to="wandb", logging_steps=5)
+    finally:
+        wandb.teardown()
+    rows = wandb_runs.history(next(Path().rglob("*.wandb")))
+    logged = {r["train/global_step"]: r["pruning/sparsity"] for r in rows if "pruning/flips" in r}
+    assert list(logged) == [5, 10, 15, 20]
+    assert (
+        logged[20] == trainer.state.log_history[-1]["pruning/sparsity"] == pytest.approx(0.8, 1e-3)
+    )
+    assert "pruning_views/flips" in json.dumps(rows)
+
+
+def test_after_an_exception_what_is_saved_is_pruned():
+    def interrupt(state, model):
+        if state.global_step == 10:
+            copies.append(copy.deepcopy(model))
+            raise KeyboardInterrupt
+
+    copies, callback = [], PruningCallback(PDP(0.8))
+    trainer = make_trainer(on("substep_end", interrupt), callback, **ACCUMULATING)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.save_model("rescued")
+    assert zeros(saved("rescued")) == TARGET > zeros(copies[0])
+    with pytest.warns(UserWarning, match="before annealing ends"):
+        callback.pruner.finish()
+    assert_same(trainer.model, saved("rescued"))
+    assert trainer.args.max_grad_norm == 1
+
+
+ACCUMULATING = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 6}
+
+
+def test_an_average_that_is_loaded_at_the_end_is_pruned_again():
+    dense = snapshot(bert())
+    average = on("train_end", lambda state, model: model.load_state_dict(dense) and None)
+    with pytest.warns(UserWarning, match="too few zeros"):
+        assert zeros(train(average, PruningCallback(PDP(0.8))).model) == TARGET
+
+
+def test_a_mixture_of_experts_takes_two_of_four_along_its_inputs():
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, **heads))
+    data = [{"input_ids": row, "labels": row} for row in TOKENS]
+    train(PruningCallback(PDP(pattern="2:4")), model=model, data=data, num_train_epochs=2)
+    experts = [weight for weight in model.parameters() if weight.ndim == 3]
+    assert [has_pattern(weight.flatten(0, 1), "2:4") for weight in experts] == [True, True]
+
+
+def test_given_the_lightning_callback_it_names_this_one():
+    with pytest.raises(TypeError, match=r"pdp_lightning\.hf\.PruningCallback"):
+        make_trainer(PDPCallback(0.8))
+    (trainer := make_trainer()).add_callback(PDPCallback(0.8))
+    with pytest.raises(TypeError, match=r"pdp_lightning\.hf\.PruningCallback"):
+        trainer.train()
