@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from pdp_lightning._flips import recorder
 from pdp_lightning._weights import kernels, storage
 from pdp_lightning.experiments.tracking import Tracker
 from tests.support.training import METHODS, Recorder
@@ -41,6 +42,14 @@ def _scratch_folder(tmp_path, monkeypatch):
     for name in ("WANDB_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path))
     monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+
+
+@pytest.fixture(autouse=True)
+def _coarse_record(request, monkeypatch):
+    """A point for each step would take a quarter of these short runs' time."""
+    if request.path.parent.name not in ("dashboards", "released"):
+        monkeypatch.setattr(recorder, "_POINTS", 4)
+        monkeypatch.setattr(recorder, "_FRAMES", 4)
 
 
 @pytest.fixture(params=METHODS.values(), ids=list(METHODS))

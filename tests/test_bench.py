@@ -1,17 +1,19 @@
 """That `pdp bench` measures the right things. What it measures is in docs/performance.md."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from pdp_lightning import soft_mask, threshold
-from pdp_lightning.experiments.bench import CONTENDERS, PARTS, report
+from pdp_lightning.experiments.bench import CONTENDERS, PARTS, inference, report, worker
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.cli import main
 from tests.patterns.networks import assert_at_target, even
+from tests.support.processes import CONTEXT
 from tests.support.training import Net, assert_same, fit, matrices, on, zeros
 
 PATTERNS = ["2:4", "4x4", "channel"]
@@ -47,7 +49,9 @@ def test_patterns_too(pattern):
     fit(*make_callbacks(f"pdp@{pattern}", model, 0.5), on(train_batch_end=check), model=model)
 
 
-def test_the_shrunk_resnet_is_the_one_of_half_the_width(capsys):
+def test_the_shrunk_resnet_is_the_one_of_half_the_width(capsys, monkeypatch):
+    for module in (inference, report):
+        monkeypatch.setattr(module, "IMAGE", (3, 32, 32))
     config = ResNetConfig(
         embedding_size=32,
         hidden_sizes=[32, 64, 128, 256],
@@ -77,6 +81,7 @@ def test_every_part_exists():
 
 def test_the_command(monkeypatch, capsys, accelerator):
     tiny = Workload("tiny", partial(stack, depth=2, width=8, batch=4), 2, 3)
+    monkeypatch.setattr(worker, "multiprocessing", SimpleNamespace(get_context=lambda _: CONTEXT))
     monkeypatch.setitem(WORKLOADS, "layers", tiny)
     monkeypatch.setattr(report, "_THRESHOLD_WEIGHTS", 100_000)
     main(["bench", "--only", "layers", "threshold", "--contenders", "pdp", "--device", accelerator])

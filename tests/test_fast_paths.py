@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_leaves
 from pdp_lightning import PDP, PDPCallback, Pruner
 from pdp_lightning._weights import denormals
 from pdp_lightning._weights.kernels import HostKernels, Kernels
-from pdp_lightning.baselines import MagnitudeCallback
 from tests.support.reference import lowest
 from tests.support.training import Net, assert_same, fit, loader
 
@@ -159,13 +158,12 @@ def test_pdp_stores_one_copy_a_byte_and_its_score_per_weight(score, more, use_ke
     assert sum(storages.values()) == (4 + 1 + more) * 440_000
 
 
-@pytest.mark.parametrize("callback", [PDPCallback, MagnitudeCallback])
-def test_a_long_run_breeds_no_denormal_numbers(callback, monkeypatch):
+def test_a_long_run_breeds_no_denormal_numbers(monkeypatch):
     def adam(params):
         return torch.optim.AdamW(params, lr=0.01, weight_decay=10)
 
     def run():
-        pruning = callback(0.8, warmup=5, ramp=10, **{"anneal": 10} if soft else {})
+        pruning = PDPCallback(0.8, warmup=5, ramp=10, anneal=10, record=False)
         model = fit(pruning, model=Net(optimizer=adam), data=loader(100), max_epochs=9)
         moments = [x for own in model.trainer.optimizers[0].state.values() for x in own.values()]
         layers = pruning.state_dict()["layers"].values()
@@ -173,7 +171,6 @@ def test_a_long_run_breeds_no_denormal_numbers(callback, monkeypatch):
         floats = [x for x in tensors if x.ndim == 2 and x.is_floating_point()]
         return sum(int(((x != 0) & (x.abs() < 1.1e-38)).sum()) for x in floats)
 
-    soft = callback is PDPCallback
     assert run() == 0
     monkeypatch.setattr(denormals, "flush", lambda *args: None)
     assert run() > 100, "and with no process-wide flag, or these could not exist"

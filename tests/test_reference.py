@@ -103,8 +103,16 @@ def test_the_lookahead_follows_an_optimizer_that_maximizes():
     assert_same(climbed, fit(PDPCallback(0.7), model=Net(optimizer=down)))
 
 
-@pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize("name", PAIRS)
+def test_every_method(name, accelerator):
+    compare(name, Net, accelerator=accelerator)
+
+
+@pytest.mark.parametrize(
+    "any_kernels", ["host, small blocks", "device, small blocks", "device"], indirect=True
+)
+@pytest.mark.usefixtures("any_kernels")
+@pytest.mark.parametrize("name", ["pdp", "str", "str published", "optg"])
 def test_every_set_of_kernels(name, accelerator):
     compare(name, Net, accelerator=accelerator)
 

@@ -15,6 +15,7 @@ from tests.support import wandb_runs
 from tests.support.training import (
     Net,
     Recorder,
+    by_state,
     fit,
     matrices,
     mlp,
@@ -43,6 +44,7 @@ class OutsideCount:
     indirect=["any_kernels"],
 )
 @pytest.mark.usefixtures("any_kernels")
+@by_state
 def test_flips_match_an_outside_count(method, accumulate):
     outside, log, callback = OutsideCount(), Recorder(), method(0.8)
     options = {"logger": log, "log_every_n_steps": 7, "accumulate_grad_batches": accumulate}

@@ -1,7 +1,6 @@
 """The runs of test_distributed.py. Each process of a launch saves what it saw."""
 
 import os
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from pdp_lightning import PDP, PDPCallback
+from pdp_lightning._flips import recorder
 from pdp_lightning._flips.record import Record
 from tests.contract.test_custom_layers import MAPS, Custom
 from tests.support.loops import fabric_loop
@@ -70,8 +70,12 @@ PATTERN_CASES = {
 }
 
 
+RESUMED = ["pdp", "str", "movement", "2:4, movement", "channel"]
+
+
 def cases(kind):
-    return [*CASES, *(case for case in PATTERN_CASES if (kind, case) != ("fsdp", "channel"))]
+    """DDP only averages the gradients. FSDP2 also shards what a method keeps, and its ranking."""
+    return RESUMED if kind == "ddp" else [c for c in CASES | PATTERN_CASES if c != "channel"]
 
 
 def run(case, *callbacks, ranks=1, **options):
@@ -97,6 +101,7 @@ def run(case, *callbacks, ranks=1, **options):
         model=Model(ties),
         data=torch.utils.data.DataLoader(data, 8 // ranks, sampler=sampler),
         validate=True,
+        max_epochs=3,
         devices=ranks,
         logger=log,
         log_every_n_steps=3,
@@ -179,18 +184,16 @@ def main(kind, accelerator):
         return {"strategy": strategy, "accelerator": accelerator}
 
     def save_inside_a_step(trainer, model):
-        if trainer.global_step == 8:
+        if trainer.global_step == 4:
             trainer.save_checkpoint("inside.ckpt")
 
-    torch.set_num_threads(1)
+    recorder._POINTS = recorder._FRAMES = 4  # As conftest.py has them.
     results = {}
     for case in cases(kind):
-        saver = ModelCheckpoint(
-            folder := case.replace(":", " of "), "{step}", save_top_k=-1, every_n_epochs=2
-        )
+        saver = ModelCheckpoint(folder := case.replace(":", " of "), "{step}", save_top_k=-1)
         results[case] = run(case, saver, ranks=2, **options())
-        if case in METHODS or case in PATTERN_CASES:
-            path = f"{folder}/step=8.ckpt"
+        if case in RESUMED:
+            path = f"{folder}/step=4.ckpt"
             results[case, "resumed"] = run(case, ranks=2, ckpt_path=path, **options())
     savers = (
         ModelCheckpoint("one file", "{step}", save_top_k=-1),
@@ -214,7 +217,3 @@ def main(kind, accelerator):
         except ValueError as error:
             results["channel"] = str(error)
     torch.save(results, f"rank{_rank(2)}.pt")
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

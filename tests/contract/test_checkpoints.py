@@ -1,6 +1,5 @@
 import copy
 import pickle
-import subprocess
 import sys
 
 import pytest
@@ -8,10 +7,12 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from pdp_lightning import PDPCallback
+from tests.support.processes import run_apart
 from tests.support.training import (
     METHODS,
     Net,
     assert_same,
+    by_state,
     fit,
     load,
     loader,
@@ -53,30 +54,21 @@ def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, acce
     assert counts[0] == 0 < counts[3] < counts[5] == 720
 
 
-def test_checkpoints_load_without_this_library(tmp_path):
+def load_without_this_library():
+    sys.modules.update(dict.fromkeys(name for name in sys.modules if "pdp_lightning" in name))
+    assert [zeros(Net.load_from_checkpoint(f"{name}.ckpt")) for name in METHODS] == [720] * len(
+        METHODS
+    )
+
+
+def test_checkpoints_load_without_this_library():
     for name, method in METHODS.items():
-        fit(method(0.8)).trainer.save_checkpoint(f"{name}.ckpt")
-    script = """
-import glob, sys
-sys.modules["pdp_lightning"] = None
-import lightning as L
-from torch import nn
-
-class Net(L.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.net = nn.Sequential(
-            nn.Linear(12, 25), nn.Tanh(), nn.Linear(25, 20), nn.Tanh(), nn.Linear(20, 5)
-        )
-
-for path in glob.glob("*.ckpt"):
-    print(sum(int((p == 0).sum()) for p in Net.load_from_checkpoint(path).parameters()))
-"""
-    result = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
-    assert result.stdout.split() == [b"720"] * len(METHODS)
+        fit(method(0.8), max_steps=4).trainer.save_checkpoint(f"{name}.ckpt")
+    assert run_apart(load_without_this_library) == [0]
 
 
 @pytest.mark.parametrize("hook", ["after_backward", "before_optimizer_step"])
+@by_state
 def test_a_checkpoint_from_inside_a_step(method, hook):
     def save(trainer, model):
         if trainer.global_step == 16:
@@ -92,6 +84,7 @@ def test_a_checkpoint_from_inside_a_step(method, hook):
 
 
 @pytest.mark.parametrize("accumulate", [1, 4])
+@by_state
 def test_saving_validating_and_copying_do_not_change_training(method, accumulate, accelerator):
     def disturb(trainer, model):
         trainer.save_checkpoint("full.ckpt")

@@ -14,6 +14,7 @@ from tests.support.training import (
     Net,
     Recorder,
     assert_same,
+    by_state,
     fit,
     load,
     loader,
@@ -226,6 +227,7 @@ class Distilling(Net):
 
 
 @pytest.mark.parametrize("phases", [{}, {"warmup": 0, "ramp": 0, "allocation": "uniform"}])
+@by_state
 def test_a_teacher_is_spared_and_named(method, phases):
     with pytest.warns(UserWarning, match=r"teacher\.0\.weight \(gets no gradient\)"):
         model = fit(method(0.8, record="record", **phases), model=Distilling(), max_epochs=2)

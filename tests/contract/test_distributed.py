@@ -1,9 +1,5 @@
 """Two real processes on loopback. One launch serves all methods, as starting it takes longest."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 from lightning import Fabric
@@ -12,15 +8,22 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from pdp_lightning import PDPCallback, has_pattern
 from tests.contract import ranks
 from tests.support.loops import fabric_loop
-from tests.support.training import METHODS, Net, assert_same, load, loader, make_trainer, zeros
+from tests.support.processes import run_apart
+from tests.support.training import Net, assert_same, load, loader, make_trainer, zeros
 
 pytestmark = pytest.mark.usefixtures("two_devices")
 
 
 def launch(kind, accelerator):
-    address = ["--master-addr", "127.0.0.1", "--master-port", os.environ["MASTER_PORT"]]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", *address]
-    subprocess.run([*torchrun, "-m", ranks.__name__, kind, accelerator], check=True, timeout=900)
+    # What torchrun sets.
+    shared = {
+        "TORCHELASTIC_RUN_ID": "test",
+        "WORLD_SIZE": "2",
+        "LOCAL_WORLD_SIZE": "2",
+        "GROUP_RANK": "0",
+    }
+    environments = [shared | {"RANK": rank, "LOCAL_RANK": rank} for rank in "01"]
+    assert run_apart(ranks.main, kind, accelerator, environments=environments) == [0, 0]
     return load("rank0.pt"), load("rank1.pt")
 
 
@@ -46,15 +49,15 @@ def test_two_ranks_equal_one_process(kind, accelerator):
         assert_same_run(first[case], alone[case], 1e-8, count=count)
         assert_same(first[case]["record"], alone[case]["record"], 1e-6)
         assert "record" not in second[case]
-        if case in METHODS or case in ranks.PATTERN_CASES:
-            assert_same_run(first[case, "resumed"], first[case], 0, first_step=8, count=count)
+        if case in ranks.RESUMED:
+            assert_same_run(first[case, "resumed"], first[case], 0, first_step=4, count=count)
             assert_same(first[case, "resumed"]["record"], first[case]["record"])
 
-    saved = load("one file/step=8.ckpt")["state_dict"]
+    saved = load("one file/step=4.ckpt")["state_dict"]
     assert 0 < zeros(saved) < 728
     assert_same(load("inside.ckpt")["state_dict"], saved)
-    on_one = ranks.run("pdp", ckpt_path="one file/step=8.ckpt", accelerator=accelerator)
-    assert_same_run(on_one, alone["pdp"], 1e-8, first_step=8)
+    on_one = ranks.run("pdp", ckpt_path="one file/step=4.ckpt", accelerator=accelerator)
+    assert_same_run(on_one, alone["pdp"], 1e-8, first_step=4)
     assert_same(first["unusual"], second["unusual"])
     assert has_pattern(first["unusual"]["net.0.anything"], "2:4")
     assert zeros(first["unusual"]) == (144 + 96 + 40) / 2
@@ -65,7 +68,7 @@ def test_two_ranks_equal_one_process(kind, accelerator):
         assert_same(first["fabric, resumed"], first["fabric"])
         assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)
     else:
-        dcp_to_torch_save("pdp/step=8.ckpt", "joined.ckpt")
+        dcp_to_torch_save("pdp/step=4.ckpt", "joined.ckpt")
         assert_same(load("joined.ckpt")["state_dict"], saved)
         assert first["footprint"] == second["footprint"] == {"sent": 2048, "stored": 60_000}
         assert "does not support tensor parallelism" in first["tensor parallel"]

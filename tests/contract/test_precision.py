@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 
 from pdp_lightning import PDPCallback
 from tests.support.training import (
+    METHODS,
     Net,
     assert_same,
+    by_state,
     fit,
     loader,
     mlp,
@@ -22,12 +24,12 @@ from tests.support.training import (
 
 
 @pytest.mark.parametrize(
-    ("precision", "dtype"),
+    ("method", "precision", "dtype"),
     [
-        ("bf16-mixed", torch.float32),
-        ("bf16-true", torch.bfloat16),
-        ("16-true", torch.float16),
-        ("64-true", torch.float64),
+        (PDPCallback, "bf16-mixed", torch.float32),
+        (PDPCallback, "64-true", torch.float64),
+        *((method, "bf16-true", torch.bfloat16) for method in METHODS.values()),
+        *((method, "16-true", torch.float16) for method in METHODS.values()),
     ],
 )
 def test_precisions(method, precision, dtype, accelerator):
@@ -84,13 +86,22 @@ def with_scaler(accelerator):
     return {"plugins": MixedPrecision("16-mixed", accelerator, scaler), "accelerator": accelerator}
 
 
-@pytest.mark.parametrize(("fused", "manual"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize(
+    ("method", "fused", "manual"),
+    # Only a fused optimizer leaves the scale in the gradients that a method gets.
+    [
+        (PDPCallback, False, False),
+        (PDPCallback, True, True),
+        *((m, True, False) for m in METHODS.values()),
+    ],
+)
 def test_the_gradient_scaler_cancels(method, fused, manual, accelerator):
     scaled = fit(method(0.8), model=Scaled(fused, manual), **with_scaler(accelerator))
     assert_same(scaled, fit(method(0.8), model=Scaled(fused, manual), accelerator=accelerator))
 
 
 @pytest.mark.parametrize(("fused", "manual"), [(False, True), (True, False), (True, True)])
+@by_state
 def test_an_overflow_changes_no_weight_and_no_statistic(method, fused, manual, accelerator):
     def tensors():
         layers = callback.state_dict()["layers"].values()

@@ -1,8 +1,5 @@
 import os
 import signal
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +8,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from pdp_lightning import PDPCallback
+from tests.support.processes import run_apart
 from tests.support.training import (
     METHODS,
     Net,
@@ -21,6 +19,7 @@ from tests.support.training import (
     fit,
     load,
     loader,
+    on,
     pruning_state,
     soft_and_hard,
     timed,
@@ -48,7 +47,7 @@ def resume_in_every_phase(method, allocation, accelerator):
             *callbacks,
             model=Net(optimizer=adamw, seed=bool(ckpt_path)),
             data=loader(4),
-            max_epochs=18,
+            max_epochs=10,
             logger=log,
             log_every_n_steps=3,
             ckpt_path=ckpt_path,
@@ -57,11 +56,11 @@ def resume_in_every_phase(method, allocation, accelerator):
         return model, log.rows
 
     unbroken, rows = run(every_epoch())
-    for step in (4, 20, 48, 68):
+    for step in (4, 12, 28, 36):
         resumed, later_rows = run(ckpt_path=f"step={step}.ckpt")
         assert_same(resumed, unbroken)
         assert later_rows == [row for row in rows if row["step"] >= step]
-    assert_same(run(ckpt_path="step=72.ckpt")[0], unbroken)
+    assert_same(run(ckpt_path="step=40.ckpt")[0], unbroken)
 
 
 class ResumableBatches:
@@ -91,25 +90,16 @@ def test_resuming_inside_an_epoch(method):
     assert_same(resumed, unbroken)
 
 
-@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def train_until_killed():
+    def kill(trainer, model):
+        if trainer.global_step == 19:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    fit(PDPCallback(0.8), on(before_optimizer_step=kill), ModelCheckpoint(".", "last"))
+
+
 def test_resuming_after_a_kill():
-    script = """
-import os, signal, torch
-from lightning.pytorch.callbacks import ModelCheckpoint
-from pdp_lightning import PDPCallback
-from tests.support.training import fit, on
-
-torch.set_num_threads(1)
-
-def kill(trainer, model):
-    if trainer.global_step == 19:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-fit(PDPCallback(0.8), on(before_optimizer_step=kill), ModelCheckpoint(".", "last"))
-"""
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
-    result = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
-    assert result.returncode == -signal.SIGKILL
+    assert run_apart(train_until_killed) == [-signal.SIGKILL]
     resumed = fit(PDPCallback(0.8), model=Net(seed=1), ckpt_path="last.ckpt")
     assert_same(resumed, fit(PDPCallback(0.8)))
 

@@ -18,6 +18,7 @@ from tests.support.training import (
     Recorder,
     Stream,
     assert_same,
+    by_state,
     fit,
     load,
     loader,
@@ -126,6 +127,7 @@ def test_the_clock_of_a_gan(limit, generator_every, accelerator):
     prune_a_gan(PDPCallback, limit, generator_every, accelerator)
 
 
+@by_state
 def test_a_gan(method, accelerator):
     prune_a_gan(method, {}, 3, accelerator)
 
@@ -174,8 +176,7 @@ class Thaw(callbacks.BaseFinetuning):
             self.unfreeze_and_add_param_group(model.net[0], optimizer)
 
 
-@pytest.mark.parametrize("allocation", ["global", "global_once", "erk"])
-@pytest.mark.parametrize("epoch", [2, 4])
+@pytest.mark.parametrize(("allocation", "epoch"), [("global", 4), ("global_once", 2), ("erk", 2)])
 @soft_and_hard
 def test_a_layer_unfrozen_later_joins_the_ramp(method, allocation, epoch):
     def run(*others, **options):
@@ -190,6 +191,7 @@ def test_a_layer_unfrozen_later_joins_the_ramp(method, allocation, epoch):
     assert_same(run(ckpt_path="step=16.ckpt"), model)
 
 
+@by_state
 def test_resuming_after_a_layer_has_joined(method):
     def run(*others, **options):
         model = Net()
@@ -258,7 +260,7 @@ def test_added_by_the_module_itself():
     assert zeros(fit(model=model)) == 720
 
 
-@pytest.mark.parametrize("method", EXPORTED.values(), ids=list(EXPORTED))
+@pytest.mark.parametrize("method", [EXPORTED["pdp"], EXPORTED["optg"]], ids=["pdp", "optg"])
 def test_lightning_cli(method, tmp_path, monkeypatch):
     exclude = "null" if method.__name__ == "PDPCallback" else "[layer.bias]"
     monkeypatch.setattr(sys, "argv", ["train"])

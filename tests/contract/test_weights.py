@@ -12,6 +12,7 @@ from tests.support.training import (
     Recorder,
     adamw,
     assert_same,
+    by_state,
     fit,
     load,
     matrices,
@@ -104,6 +105,7 @@ def test_zeros_are_held_under_any_allocation(sparsity, allocation, accelerator):
     prune_further(PDPCallback, sparsity, allocation, accelerator)
 
 
+@by_state
 def test_zeros_are_held(method, accelerator):
     prune_further(method, 0.9, "global", accelerator)
 

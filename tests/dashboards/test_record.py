@@ -1,7 +1,6 @@
 """The flip record against a count from outside, which compares whole masks at every step."""
 
 import json
-import multiprocessing
 import os
 import signal
 from pathlib import Path
@@ -19,6 +18,7 @@ from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import FeatherCallback
 from pdp_lightning.experiments.report.runs import search
+from tests.support.processes import run_apart
 from tests.support.records import assert_same_record, read
 from tests.support.training import (
     Net,
@@ -141,11 +141,7 @@ def train_until_killed(folder):
 
 
 def test_a_killed_run_keeps_its_record_and_resumes_with_nothing_doubled(tmp_path, monkeypatch):
-    multiprocessing.set_forkserver_preload(["tests.support.training"])
-    context = multiprocessing.get_context("forkserver")
-    (process := context.Process(target=train_until_killed, args=(tmp_path,))).start()
-    process.join()
-    assert process.exitcode == -signal.SIGKILL
+    assert run_apart(train_until_killed, tmp_path) == [-signal.SIGKILL]
     [killed] = search([Path()]).runs
     assert (killed.record.steps[-1], killed.record.finished) == (21, False)
 

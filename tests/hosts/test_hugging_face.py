@@ -12,7 +12,7 @@ from pdp_lightning.baselines import Feather
 from pdp_lightning.hf import PruningCallback
 from tests.support import wandb_runs
 from tests.support.records import read
-from tests.support.training import assert_same, snapshot, zeros
+from tests.support.training import assert_same, by_state, snapshot, zeros
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
 TARGET = round(0.8 * (5 * 16 * 16 + 2 * 16 * 32 + 2 * 16))
@@ -88,6 +88,7 @@ def test_it_accumulates_and_clips_as_a_plain_loop_does():
     assert_same(model, expected, 1e-9)
 
 
+@by_state
 def test_any_method_in_bf16_is_saved_at_the_target(method, capsys):
     trainer = train(PruningCallback(method(0.8)._method), bf16=True, disable_tqdm=False)
     trainer.save_model("final")

@@ -28,6 +28,9 @@ METHODS = EXPORTED | {"movement": movement}
 soft_and_hard = pytest.mark.parametrize(
     "method", [METHODS["pdp"], METHODS["feather"]], ids=["pdp", "feather"]
 )
+# Or what a method keeps beside the weights: nothing, numbers per layer, or statistics.
+_KEEPING = ["pdp", "feather", "str", "movement"]
+by_state = pytest.mark.parametrize("method", [METHODS[name] for name in _KEEPING], ids=_KEEPING)
 
 
 def timed(method, *args, **options):
