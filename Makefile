@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples results tables test test-oldest lint
+.PHONY: compare bench examples gpu-check results tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -30,7 +30,7 @@ results: $(VENV)/installed
 	$(MAKE) tables
 
 tables: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/results.md
+	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/results.md docs/performance.md
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
@@ -38,13 +38,21 @@ test: $(VENV)/installed
 test-oldest:
 	$(MAKE) test VENV=.venv-oldest CONSTRAINTS=constraints-oldest.txt
 
-# Mypy cannot follow setuptools' mapping of baselines/ and experiments/, so it gets links.
-lint: $(VENV)/installed
+# In the Python that is there. It installs nothing.
+DEVICE ?= cuda
+gpu-check: build/linked
+	PYTHONPATH="$(abspath build/linked):$(CURDIR)" $(PYTHON) tests/gpu_check.py $(DEVICE)
+
+# The package as setuptools maps it, for mypy and for a Python that has not installed it.
+.PHONY: build/linked
+build/linked:
+	rm -rf $@ && mkdir -p $@/pdp_lightning
+	cd $@/pdp_lightning && ln -s ../../../pdp_lightning/* ../../../baselines ../../../experiments .
+
+lint: $(VENV)/installed build/linked
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	rm -rf build/typed && mkdir -p build/typed/pdp_lightning
-	cd build/typed/pdp_lightning && ln -s ../../../pdp_lightning/* ../../../baselines ../../../experiments .
-	cd build/typed && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p pdp_lightning
+	cd build/linked && "$(abspath $(BIN))/mypy" --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p pdp_lightning
 
 CONSTRAINTS ?= constraints.txt
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)

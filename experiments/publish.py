@@ -6,6 +6,7 @@ those bundled recipes ask for with today's defaults. Run as `python -m ... FOLDE
 
 from __future__ import annotations
 
+import json
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -25,6 +26,8 @@ Study = tuple[Recipe, Summary]
 
 def regenerate(page: str, folder: Path) -> str:
     def table(block: re.Match[str]) -> str:
+        if block[2] == "gpu":
+            return f"{block[1]}{_gpu_check(folder / 'gpu-check.json')}{block[4]}"
         recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
         studies = [(recipe, Summary(collect(expand(recipe)), recipe.split)) for recipe in recipes]
         if not all(summary.results for _, summary in studies):
@@ -102,13 +105,23 @@ def _regrowth(study: Study) -> str:
     return _markdown(["method", *(f"to {10 * tenth}%" for tenth in range(1, 11))], rows)
 
 
+def _gpu_check(path: Path) -> str:
+    """What `make gpu-check` has written."""
+    if not path.exists():
+        return "Not run yet.\n"
+    found = json.loads(path.read_text("utf-8"))
+    rows = ([check["name"], check["status"], check["detail"]] for check in found["checks"])
+    return f"{found['environment']}.\n\n{_markdown(['check', 'status', 'result'], rows)}"
+
+
 def _missing(study: Study) -> str:
     planned, done = len(expand(study[0])), len(study[1].results)
     return f" {planned - done} of its {planned} runs have not been run." if done < planned else ""
 
 
 def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    rule = ["---" if header in ("method", "run", "arguments") else "--:" for header in headers]
+    words = "method", "run", "arguments", "check", "status", "result"
+    rule = ["---" if header in words else "--:" for header in headers]
     return "".join(f"| {' | '.join(row)} |\n" for row in (headers, rule, *rows))
 
 

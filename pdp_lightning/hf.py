@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainerState, TrainingArguments
 
-from pdp_lightning._core import delivery, tables
+from pdp_lightning._core import delivery
 from pdp_lightning._core.optimizers import hold_plateau, unwrapped
 from pdp_lightning._core.pruner import Pruner
 from pdp_lightning._engine.state import State, capture
@@ -116,9 +116,7 @@ class _Run(Pruner):
             self._model.register_state_dict_post_hook(_Delivery(self)),
         ]
         if self._prints_plan:
-            engine, roster = self._started(), self._roster
-            notes = tables.provisional(engine, ", and can dip deeply")
-            tables.print_plan(engine, roster.inventory, roster.idle | roster.unfit, *notes)
+            self._print_plan(", and can dip deeply")
 
     def start_step(self) -> None:
         self.before_forward()
@@ -152,9 +150,8 @@ class _Run(Pruner):
     def finish(self) -> None:
         self.close()
         super().finish()
-        engine = self._started()
         if self._prints_plan:
-            tables.print_result(engine, self._roster.inventory, engine.storage.zeros())
+            self._print_result(self._started().storage.zeros())
         if self._keeper and self._has_wandb:
             with self._failures.surviving("log the pruning pictures"):
                 from pdp_lightning._flips.pictures import draw

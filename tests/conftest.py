@@ -2,27 +2,29 @@ import gc
 import logging
 import socket
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 from pdp_lightning._flips import recorder
 from pdp_lightning._weights import kernels, storage
-from pdp_lightning.experiments.tracking import Tracker
 from tests.support.training import METHODS, Recorder
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=60,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):  # `make gpu-check` runs where it may be missing.
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=60,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 torch.set_num_threads(1)
 logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
 
@@ -101,6 +103,7 @@ def any_kernels(request, use_kernels):
 @pytest.fixture
 def without_wandb(monkeypatch):
     """Starting a W&B run takes longer than these trainings. test_command.py has the real one."""
+    from pdp_lightning.experiments.tracking import Tracker
 
     @contextmanager
     def run(self, trial):

@@ -19,7 +19,7 @@ from rich.table import Column, Table
 from pdp_lightning import threshold
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning.experiments.bench.inference import IMAGE, resnets
-from pdp_lightning.experiments.bench.worker import Turn, start_worker
+from pdp_lightning.experiments.bench.worker import Turn, start_worker, take_turns
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.methods import DENSE
 
@@ -72,12 +72,7 @@ class Bench:
                 if name == "pdp@channel" and not workload.has_channels:
                     continue
                 with start(name, turns=rounds) as worker:
-                    base, turns = [dense.turn()], []
-                    for _ in range(rounds):
-                        turns.append(worker.turn())
-                        base.append(dense.turn())
-                around = zip(turns, base, base[1:], strict=False)
-                ratios = [2 * turn.seconds / (a.seconds + b.seconds) for turn, a, b in around]
+                    turns, base, ratios = take_turns(worker, dense, rounds)
                 low, middle, high = np.percentile(ratios, [25, 50, 75])
                 rows.append([name, f"{middle:.2f}", f"{low:.2f}-{high:.2f}", *_costs(turns)])
                 dense_turns += base

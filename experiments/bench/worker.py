@@ -47,6 +47,18 @@ class Worker:
             raise ChildProcessError("a timed process ended early, perhaps out of memory") from None
 
 
+def take_turns(
+    worker: Worker, dense: Worker, rounds: int
+) -> tuple[list[Turn], list[Turn], list[float]]:
+    """Each one's turns, and those of `worker` over the mean of the dense ones around them."""
+    base, turns = [dense.turn()], []
+    for _ in range(rounds):
+        turns.append(worker.turn())
+        base.append(dense.turn())
+    around = zip(turns, base, base[1:], strict=False)
+    return turns, base, [2 * turn.seconds / (a.seconds + b.seconds) for turn, a, b in around]
+
+
 @contextmanager
 def start_worker(
     workload: Workload, contender: str, sparsity: float, device: str, turns: int

@@ -41,13 +41,13 @@ class Workload:
     """Whether any of its channels can be removed."""
 
 
-def gpt(large: bool) -> tuple[Training, Batch]:
+def gpt(large: bool, layers: int = 6, sequences: int = 32) -> tuple[Training, Batch]:
     from transformers import GPT2Config, GPT2LMHeadModel
 
-    config = GPT2Config(n_layer=6, use_cache=False)
+    config = GPT2Config(n_layer=layers, use_cache=False)
     network = GPT2LMHeadModel(config)
     network.loss_type = "ForCausalLM"
-    tokens = torch.randint(config.vocab_size, (32, 1024) if large else (8, 128))
+    tokens = torch.randint(config.vocab_size, (sequences, 1024) if large else (8, 128))
     return Training(network, partial(AdamW, lr=1e-4)), {"input_ids": tokens, "labels": tokens}
 
 

@@ -75,7 +75,7 @@ class Subject:
             return f"fails at or after {found.place} ({type(error).__name__}: {error})"
         pairs = list(zip(expected.outputs, found.outputs, strict=False))
         if any(a.shape != b.shape for a, b in pairs) or any(
-            _norm(a.double() - b.double()) > self._tolerance * _norm(a) for a, b in pairs
+            _norm(_widest(a) - _widest(b)) > self._tolerance * _norm(a) for a, b in pairs
         ):
             return f"changes the outputs, after {found.place}"
         return None
@@ -133,4 +133,8 @@ def tensors_in(value: object) -> Iterator[Tensor]:
 
 
 def _norm(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(tensor.detach().double().nan_to_num(0, 0, 0)).item()
+    return torch.linalg.vector_norm(_widest(tensor).nan_to_num(0, 0, 0)).item()
+
+
+def _widest(tensor: Tensor) -> Tensor:
+    return tensor.detach().cpu().double()  # MPS has no float64.

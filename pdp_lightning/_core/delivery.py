@@ -35,11 +35,12 @@ def pruned_again(weights: Mapping[str, Tensor], state: State, shards: Shards) ->
     """
     keys, layers = pruned_keys(weights, state), state["layers"]
     counts = [
-        (int((local(weights[found[0]]) == 0).sum()), int((~layers[name]["tensors"]["keep"]).sum()))
+        ((local(weights[found[0]]) == 0).sum(), (~layers[name]["tensors"]["keep"]).sum())
         for name, found in keys.items()
         if layers[name]["numbers"]
     ]
-    zeros, due = shards.total(np.array(counts, np.int64).reshape(-1, 2).sum(0))
+    totals = [int(sum(pair[side] for pair in counts)) for side in (0, 1)]
+    zeros, due = shards.total(np.array(totals))
     if zeros >= due:
         return {}
     replacements: dict[str, Tensor] = {}

@@ -23,7 +23,7 @@ from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock, Plan
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import Channel
-from pdp_lightning._weights.blocks import Block
+from pdp_lightning._weights.blocks import Array, Block
 from pdp_lightning._weights.shards import is_sharded, local, reshard
 
 
@@ -313,6 +313,17 @@ class Pruner:
     @property
     def _prints_plan(self) -> bool:
         return False
+
+    def _print_plan(self, dip: str) -> None:
+        from pdp_lightning._core import tables  # A run that prints nothing needs no rich.
+
+        roster = self._roster
+        tables.print_plan(self._started(), roster.inventory, roster.idle | roster.unfit, dip)
+
+    def _print_result(self, zeros: Array) -> None:
+        from pdp_lightning._core import tables
+
+        tables.print_result(self._started(), self._roster.inventory, zeros)
 
     def _reshard(self) -> None:
         if self._sharded:

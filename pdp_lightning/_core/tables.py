@@ -18,7 +18,8 @@ from pdp_lightning._weights.layers import Inventory, Layer
 _MAX_ROWS = 40
 
 
-def print_plan(engine: Engine, inventory: Inventory, idle: dict[Layer, str], *more: str) -> None:
+def print_plan(engine: Engine, inventory: Inventory, idle: dict[Layer, str], dip: str) -> None:
+    """`dip` ends the line on validation scores, if a warm mask will be rounded for them."""
     method, size = engine.method, int(engine.sizes.sum())
     verdicts = dict.fromkeys(engine.layers, "pruned") | {
         layer: f"skipped: {reason}" for layer, reason in (idle | inventory.skipped).items()
@@ -46,16 +47,10 @@ def print_plan(engine: Engine, inventory: Inventory, idle: dict[Layer, str], *mo
         ]
     else:
         notes = [f"No target: training decides how many of {size:,} prunable weights go."]
-    rich.get_console().print(table, *map(Text, [*notes, *more]), sep="\n")
-
-
-def provisional(engine: Engine, dip: str) -> list[str]:
-    """The line on validation scores. `dip` is what it adds where a warm mask is rounded."""
-    plan = engine.plan
-    if engine.position >= plan.anneal_end:
-        return []
-    anneals = engine.method.is_soft and plan.anneal_end > plan.ramp_end
-    return [f"Validation scores are provisional until step {plan.anneal_end:,}{dip * anneals}."]
+    if engine.position < plan.anneal_end:
+        ending = dip if method.is_soft and plan.anneal_end > plan.ramp_end else ""
+        notes.append(f"Validation scores are provisional until step {plan.anneal_end:,}{ending}.")
+    rich.get_console().print(table, *map(Text, notes), sep="\n")
 
 
 def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._flips.record import LayerMap
 from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.kernels import histogram
 from pdp_lightning._weights.shards import Shards
 
 # Sorting costs some dozen operations, however few the flips, so it waits for this many.
@@ -72,6 +73,7 @@ class CellCounts:
             row = flat // length
             cell += row // height * across + (flat - row * length) // width
             followed = flat // self._stride
-            self._counts.index_add_(0, cell, self._counts.new_ones(len(cell)))
-            hit = (followed * self._stride == flat).int()
-            self._counts.index_add_(0, self._cells + slot + followed, hit)
+            hit = followed * self._stride == flat
+            bins = torch.cat([cell, self._cells + slot + followed])
+            counted = torch.cat([torch.ones_like(hit), hit])
+            self._counts += histogram(bins, len(self._counts), counted)

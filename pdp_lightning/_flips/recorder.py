@@ -132,14 +132,17 @@ class Recorder:
             "layers": list(map(asdict, self._maps)),
             "metrics": {name: list(series) for name, series in self._metrics.items()},
             "periods": {"points": self._points.period, "frames": self._frames.period},
-            "arrays": {name: torch.tensor(values) for name, values in self._arrays().items()},
+            "arrays": {name: _storable(values) for name, values in self._arrays().items()},
         }
 
     def _restore(self, saved: Mapping[str, Any]) -> None:
         self.id, self._stride = saved["id"], saved["stride"]
         self._maps = [LayerMap(**entry) for entry in saved["layers"]]
         self._metrics = {name: list(series) for name, series in saved["metrics"].items()}
-        arrays = {name: tensor.cpu().numpy() for name, tensor in saved["arrays"].items()}
+        arrays = {
+            name: np.array(values) if isinstance(values, list) else values.cpu().numpy()
+            for name, values in saved["arrays"].items()
+        }
         self._counts = arrays["flip_counts"]
         self._totals = np.stack(
             [arrays[f"points/{name}"].sum(0) for name in ("regrown", "dropped")]
@@ -177,3 +180,8 @@ class Recorder:
                 "pruned_bits": np.packbits(self._pruned),
             }
         )
+
+
+def _storable(values: Any) -> torch.Tensor | list[float]:
+    """A checkpoint with a float64 tensor cannot be mapped onto MPS."""
+    return values.tolist() if values.dtype == np.float64 else torch.tensor(values)

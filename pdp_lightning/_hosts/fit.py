@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from pdp_lightning._channels.ties import Wiring
-from pdp_lightning._core import tables, warnings
+from pdp_lightning._core import warnings
 from pdp_lightning._core.optimizers import repeated_closure
 from pdp_lightning._core.pruner import Pruner
 from pdp_lightning._engine.engine import Engine
@@ -58,9 +58,9 @@ class Fit(Pruner):
         self._handles: list[RemovableHandle] = []
         self._hook_optimizers()
         if self._prints_plan:
-            roster = self._roster
-            tables.print_plan(
-                self.engine, roster.inventory, roster.idle | roster.unfit, *self._dip()
+            soft, hard = ": they are those of the soft mask", ", and can dip deeply"
+            self._print_plan(
+                soft if self._soft_validation else f"{hard}, unless soft_validation=True"
             )
 
     @property
@@ -144,7 +144,7 @@ class Fit(Pruner):
         self._reporter.log(self.engine, self._roster.inventory, self._reporter.steps)
         zeros = self.engine.storage.zeros()  # All ranks count, and one prints.
         if self._prints_plan:
-            tables.print_result(self.engine, self._roster.inventory, zeros)
+            self._print_result(zeros)
         super().finish()
         if self._keeper:
             self._reporter.draw(self._keeper, self._reporter.steps)
@@ -188,11 +188,6 @@ class Fit(Pruner):
     def _prints_plan(self) -> bool:
         bar = self._trainer.progress_bar_callback
         return self._trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True)
-
-    def _dip(self) -> list[str]:
-        if self._soft_validation:
-            return tables.provisional(self.engine, ": they are those of the soft mask")
-        return tables.provisional(self.engine, ", and can dip deeply, unless soft_validation=True")
 
     def _check_for_unseen_steps(self) -> None:
         """Accumulation leaves gradients behind, and a skipped batch leaves the weights alone."""

@@ -127,8 +127,11 @@ class NOfMChooser(Chooser):
             if stretch.reach == 1 and self.kernels.may_exceed(kept, due):
                 # Of the weights that equal their threshold, the first ones go.
                 tied = stretch.view(scores) == stretch.view(cuts)
-                surplus = kept.sum(1, keepdim=True) - self._pattern.kept
-                kept &= ~(tied & (tied.cumsum(1) <= surplus))
+                surplus = kept.sum(1) - self._pattern.kept
+                # Not cumsum(1), which CUDA runs with one thread to a block in this layout.
+                for member, ties in zip(kept.unbind(1), tied.unbind(1), strict=True):
+                    member &= ~(ties & (surplus > 0))
+                    surplus.sub_(ties.long())
         return keep
 
     def _lay_out(self, block: Block, reach: Array) -> Iterator[_Stretch]:

@@ -18,6 +18,7 @@ from pdp_lightning._weights.kernels import (
     PerLayer,
     count_between,
     count_few_between,
+    histogram,
     to_numpy,
 )
 from pdp_lightning._weights.shards import Shards
@@ -165,21 +166,18 @@ def rank_by_counting(
     wide = kernels.dtype == torch.float64
     integer, bits = (torch.int64, 64) if wide else (torch.int32, 32)
     group_of = PerLayer(groups, kernels, torch.int32)
-    # Neighbouring weights count into different copies, so that GPU threads do not queue.
+    # CUDA's index_add_ is an atomic add, so neighbouring weights count into different copies.
     lanes = max(1, 32 // len(counts))
     rank = kernels.upload(np.maximum(counts, 1), torch.int64)
     base = torch.full((len(counts),), -_BINS // 2, dtype=integer, device=kernels.device)
 
     shifts = [*range(bits - _DIGIT_BITS, 0, -_DIGIT_BITS), 0]
     for shift, following in zip(shifts, [*shifts[1:], 0], strict=True):
-        histogram = torch.zeros((len(counts), _BINS), dtype=torch.int64, device=kernels.device)
-        amount = base.new_full((1,), shift)
+        found = torch.zeros((len(counts), _BINS), dtype=torch.int64, device=kernels.device)
         for block in blocks:
             keys = score(block, slice(None)).view(integer)
-            copies = histogram.new_zeros((lanes, *histogram.shape), dtype=torch.int32)
-            _count_digits(copies, keys, group_of.over(block), base, amount)
-            histogram += copies.sum(0)
-        running = shards.add(histogram).cumsum(1)
+            found += _count_digits(keys, group_of.over(block), base, shift, lanes)
+        running = _running_sums(shards.add(found))
         passed = running < rank[:, None]
         rank = rank - (running * passed).amax(1)
         base = (base + passed.sum(1).to(integer)) << (shift - following)
@@ -204,12 +202,18 @@ def _ordered(bits: Tensor) -> Tensor:
     return bits ^ ((bits >> (bits.element_size() * 8 - 1)) & torch.iinfo(bits.dtype).max)
 
 
-def _count_digits(copies: Tensor, keys: Tensor, group: Tensor, base: Tensor, shift: Tensor) -> None:
-    lanes, groups, bins = copies.shape
+def _count_digits(keys: Tensor, group: Tensor, base: Tensor, shift: int, lanes: int) -> Tensor:
     offset = (_ordered(keys) >> shift) - base[group]
     digit = offset & (_BINS - 1)
     lane = torch.arange(keys.numel(), dtype=torch.int32, device=keys.device) % lanes
-    copies.view(-1).index_add_(0, (lane * groups + group) * bins + digit, (offset == digit).int())
+    bins = (lane * len(base) + group) * _BINS + digit
+    return histogram(bins, lanes * len(base) * _BINS, offset == digit).view(lanes, -1, _BINS).sum(0)
+
+
+def _running_sums(rows: Tensor) -> Tensor:
+    """`cumsum(1)` as one flat scan. CUDA would give each row only a few threads."""
+    flat = rows.view(-1).cumsum(0).view_as(rows)
+    return flat - (flat[:, :1] - rows[:, :1])
 
 
 def _compare(scores: Tensor, cut: Tensor) -> tuple[Tensor, Tensor, Tensor]:

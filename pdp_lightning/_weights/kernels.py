@@ -52,12 +52,16 @@ class Kernels:
         """The "sum" or "min" of each piece."""
         if len(block.pieces) == 1:
             return getattr(values, operation)().view(1)
-        return torch.segment_reduce(values, operation, offsets=block.device_offsets, unsafe=True)
+        # On CUDA, segment_reduce would give each piece a single block of threads.
+        if operation == "min":
+            return -torch.stack(torch._foreach_max(block.split(-values)))
+        return _total(block, values.clamp_min(0)) - _total(block, values.clamp_max(0))
 
     def count(self, block: Block, flags: Tensor) -> Tensor:
         """How many flags are set in each piece."""
-        # A block of several pieces is small enough for float32 to count exactly.
-        return self.reduce(block, flags if len(block.pieces) == 1 else flags.float(), "sum").long()
+        if len(block.pieces) == 1:
+            return flags.sum().view(1)
+        return _total(block, flags.float()).long()  # Such a block is small enough to be exact.
 
     def zeros(self, block: Block, values: Tensor) -> Tensor:
         return self.count(block, values == 0)
@@ -91,7 +95,9 @@ class Kernels:
         return True
 
     def upload(self, values: Array, dtype: torch.dtype | None = None) -> Tensor:
-        return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=True)
+        # CUDA stages pageable memory before it returns. MPS would read it after it is freed.
+        staged = self.device.type == "cuda"
+        return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=staged)
 
     def by_layer(self, blocks: Iterable[Block], parts: list[Tensor], layers: int) -> Array:
         """Add up per-piece figures, fetched from the device in one transfer."""
@@ -189,6 +195,16 @@ def to_numpy(tensor: Tensor) -> Array:
     return tensor.numpy(force=True)
 
 
+def histogram(bins: Tensor, size: int, counted: Tensor) -> Tensor:
+    """How many `counted` entries fall into each bin. Unlike bincount, it reads nothing back."""
+    if torch.are_deterministic_algorithms_enabled():
+        # CUDA's index_add_ then turns into index_put_, which adds a bin's entries one by one.
+        ordered = bins.where(counted, size).sort().values
+        edges = torch.arange(size + 1, dtype=bins.dtype, device=bins.device)
+        return torch.searchsorted(ordered, edges, out_int32=True).diff()
+    return bins.new_zeros(size, dtype=torch.int32).index_add_(0, bins, counted.int())
+
+
 def count_between(flags: Array, offsets: Array) -> Array:
     return np.array([np.count_nonzero(flags[a:b]) for a, b in pairwise(offsets.tolist())])
 
@@ -198,6 +214,11 @@ def count_few_between(flags: Array, offsets: Array) -> Array:
     if len(offsets) == 2:
         return count_between(flags, offsets)
     return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
+
+
+def _total(block: Block, values: Tensor) -> Tensor:
+    """Each piece's sum of magnitudes."""
+    return torch.stack(torch._foreach_norm(block.split(values), 1))
 
 
 def _wrapping_sum(bits: Tensor) -> Tensor:

@@ -1,11 +1,13 @@
 """The other import name, and stand-ins for the libraries in examples/."""
 
 import copy
+import logging
 import pickle
 
 import pytest
 import pytorch_lightning as pl
 import torch
+from lightning_utilities.core import rank_zero
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -35,6 +37,12 @@ def fit_other(*callbacks, model=None, ckpt_path=None, **options):
     trainer = pl.Trainer(callbacks=list(callbacks), enable_progress_bar=False, **quiet | options)
     trainer.fit(model := model or Other(), loader(), loader(2), ckpt_path=ckpt_path)
     return model
+
+
+def test_lightnings_messages_stay_with_the_package_that_was_imported_first():
+    """conftest.py imports `lightning`, and lowers only that one's log level."""
+    assert rank_zero.log.name.startswith("lightning.")
+    assert not rank_zero.log.isEnabledFor(logging.INFO)
 
 
 def test_both_trainers_give_the_same_model(method):

@@ -1,0 +1,211 @@
+"""`make gpu-check`: what matters most on a GPU comes first, and all of it takes under ten minutes.
+
+With DEVICE=cpu, CUDA's kernels run on CPU tensors and the sizes are tiny. That tests this file.
+"""
+
+import json
+import platform
+import sys
+import time
+import warnings
+from collections import Counter
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+from statistics import median
+from unittest.mock import patch
+
+import lightning
+import pytest
+import torch
+from torch import nn
+
+from pdp_lightning import to_semi_structured
+from pdp_lightning._files import write_atomically
+from pdp_lightning._weights import kernels, storage
+from pdp_lightning.experiments.bench.worker import start_worker, take_turns
+from pdp_lightning.experiments.bench.workloads import Training, Workload, gpt
+from pdp_lightning.experiments.quiet import quiet_lightning
+from tests.patterns.networks import even
+from tests.support.training import METHODS, Net, fit, loader, snapshot
+
+ROOT = Path(__file__).parents[1]
+CONTRACT = ["precision", "checkpoints", "resume", "weights"]
+CONTRACT_SECONDS = 240
+# No check starts after this, as the longest takes about a minute and a half.
+LAST_START = 480
+
+
+class Skipped(Exception):
+    pass
+
+
+def agree(device, method, **options):
+    """In float64, so that rounding cannot tip a decision."""
+
+    def run(accelerator):
+        model, data = Net(even).double(), loader(dtype=torch.float64)
+        callback = method(0.5, **options)
+        fit(callback, model=model, data=data, precision="64-true", accelerator=accelerator)
+        return torch.cat([weight.flatten() for weight in snapshot(model).values()])
+
+    expected = run("cpu")
+    as_on_cuda = patch.object(
+        storage, "choose_kernels", lambda device, _: kernels.Kernels(device, torch.float64)
+    )
+    with as_on_cuda if device == "cpu" else nullcontext():
+        found = run(device)
+    difference = (found - expected).abs().max().item()
+    same = difference < 1e-6 and torch.equal(found == 0, expected == 0)
+    return same, f"weights differ by at most {difference:.0e}"
+
+
+class Tally:
+    """A pytest plugin, which stops in time and takes a missing package for a skip."""
+
+    def __init__(self, seconds):
+        self.deadline, self.counts, self.notes = time.monotonic() + seconds, Counter(), set()
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, item, call):
+        report = yield
+        if call.excinfo and isinstance(error := call.excinfo.value, ModuleNotFoundError):
+            report.outcome, report.longrepr = "skipped", (str(item.path), 0, f"no {error.name}")
+            self.notes.add(f"{item.originalname} needs {error.name}")
+        if report.when == "call" or not report.passed:
+            self.counts[report.outcome] += 1
+        if report.failed:
+            self.notes.add(f"{item.originalname} failed")
+        if time.monotonic() > self.deadline:
+            item.session.shouldstop = "out of time"
+            self.notes.add("stopped for time")
+        return report
+
+
+def contract(device):
+    tally, threads, path = Tally(CONTRACT_SECONDS), torch.get_num_threads(), list(sys.path)
+    files = [str(ROOT / f"tests/contract/test_{name}.py") for name in CONTRACT]
+    chosen = ["-m", "gpu"] if device == "cuda" else ["-k", "cpu and pdp and not rectified"]
+    try:
+        pytest.main([*files, *chosen, "-q", "--tb=short", "--disable-warnings"], plugins=[tally])
+    finally:
+        torch.set_num_threads(threads)
+        sys.path[:] = path
+    counts = ", ".join(f"{count} {outcome}" for outcome, count in tally.counts.items())
+    passed = tally.counts["passed"] > 0 and not tally.counts["failed"]
+    return passed, "; ".join([counts or "no test ran", *sorted(tally.notes)])
+
+
+def gpt2(large):
+    if large:
+        return gpt(large, layers=12, sequences=8)
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    network = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=24, use_cache=False))
+    network.loss_type = "ForCausalLM"
+    network.transformer.wte.requires_grad_(False)
+    tokens = torch.randint(100, (1, 8))
+    return Training(network, torch.optim.AdamW), {"input_ids": tokens, "labels": tokens}
+
+
+def resnet50(large):
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    tiny = {} if large else {"depths": [1] * 4, "hidden_sizes": [16] * 4}
+    network = ResNetForImageClassification(ResNetConfig(num_labels=1000, **tiny))
+    size, side = (128, 224) if large else (2, 64)
+    batch = {"pixel_values": torch.randn(size, 3, side, side), "labels": torch.arange(size)}
+    return Training(network, partial(torch.optim.SGD, lr=0.01, momentum=0.9)), batch
+
+
+def step_cost(device, build):
+    import transformers  # noqa: F401  The workers could not say what they lack.
+
+    rounds = 9
+    start = partial(start_worker, Workload("", build, 10 if device == "cuda" else 1, rounds))
+    with (
+        start("dense", 0.9, device, rounds + 1) as dense,
+        start("pdp", 0.9, device, rounds) as pruned,
+    ):
+        turns, base, ratios = take_turns(pruned, dense, rounds)
+    peaks = [f"{side[-1].peak_bytes / 2**20:,.0f}" for side in (turns, base)]
+    return True, (
+        f"{median(ratios):.2f} times a dense step of {1000 * median(t.seconds for t in base):.1f} "
+        f"ms; peak {peaks[0]} MiB against {peaks[1]}"
+    )
+
+
+@torch.no_grad()
+def semi_structured(device):
+    if device != "cuda" or torch.cuda.get_device_capability() < (8, 0):
+        raise Skipped("needs sparse tensor cores")
+    dense = nn.Sequential(nn.Linear(4096, 16384), nn.ReLU(), nn.Linear(16384, 4096))
+    dense.to(device, torch.float16)
+    for layer in dense[::2]:
+        groups = layer.weight.view(-1, 4)
+        groups.scatter_(1, groups.abs().topk(2, largest=False).indices, 0)
+    sparse, inputs = to_semi_structured(dense), torch.randn(4096, 4096).to(device, torch.float16)
+
+    def seconds(model):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(20):
+            model(inputs)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    speed_up = median(seconds(dense) / seconds(sparse) for _ in range(7))
+    expected = dense(inputs).float()
+    error = ((sparse(inputs).float() - expected).norm() / expected.norm()).item()
+    return error < 1e-2, f"{speed_up:.2f} times as fast; outputs differ by {error:.0e}"
+
+
+CHECKS = {
+    **{f"{name} agrees with the CPU": partial(agree, method=m) for name, m in METHODS.items()},
+    **{
+        f"pdp with {pattern} agrees": partial(agree, method=METHODS["pdp"], pattern=pattern)
+        for pattern in ("2:4", "4x4", "channel")
+    },
+    "the core of the contract suite": contract,
+    "a PDP step of GPT-2, 8 by 1,024 tokens": partial(step_cost, build=gpt2),
+    "a PDP step of ResNet50, 128 images": partial(step_cost, build=resnet50),
+    "to_semi_structured, 4,096 by 16,384 and back": semi_structured,
+}
+
+
+def outcome(check, device):
+    try:
+        with quiet_lightning(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            passed, detail = check(device)
+    except Skipped as reason:
+        return "skipped", str(reason)
+    except ModuleNotFoundError as error:
+        return "skipped", f"needs {error.name}"
+    except Exception as error:
+        return "failed", " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return "passed" if passed else "failed", detail
+
+
+def main(device):
+    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
+        return f"gpu-check: torch finds no {device} device. DEVICE=cpu tries the command without."
+    hardware = torch.cuda.get_device_name() if device == "cuda" else "A CPU, at tiny sizes"
+    versions = f"torch {torch.__version__}, lightning {lightning.__version__}"
+    environment = f"{hardware}, Python {platform.python_version()}, {versions}"
+    path = ROOT / ("experiments/published" if device == "cuda" else "build") / "gpu-check.json"
+    print(environment, flush=True)
+    start, checks = time.monotonic(), []
+    for name, check in CHECKS.items():
+        in_time = time.monotonic() - start < LAST_START
+        status, detail = outcome(check, device) if in_time else ("skipped", "out of time")
+        print(f"{status:8} {name}: {detail}", flush=True)
+        checks.append({"name": name, "status": status, "detail": detail})
+        header = {"format": "pdp-lightning gpu-check", "version": 1, "environment": environment}
+        write_atomically(path, json.dumps(header | {"checks": checks}, indent=1).encode())
+    print(f"Wrote {path} after {time.monotonic() - start:.0f} s.")
+    return any(check["status"] == "failed" for check in checks)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1]))
