@@ -24,13 +24,13 @@ def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[
 
 
 def warn_if_mostly_dense(engine: Engine, roster: Roster) -> None:
-    """Unless that is the user's own choice."""
-    if engine.method.include is not None or engine.method.sparsity is None:
+    """Unless that is the user's own choice. Channels also shrink the layers that they feed."""
+    if engine.method.include is not None or engine.method.sparsity is None or roster.wiring:
         return
     dense = {
         layer: why
         for layer, why in (roster.inventory.skipped | roster.unfit).items()
-        if layer.name not in roster.without_gradient and why not in (EXCLUDED, Wiring.OUTPUTS)
+        if layer.name not in roster.without_gradient and why != EXCLUDED
     }
     size, pruned = sum(layer.size for layer in dense), int(engine.sizes.sum())
     if size > pruned:
