@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import inspect
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from typing import Any
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.methods import CALLBACKS, NAMES
 from pdp_lightning.experiments.tasks import TASKS
+from pdp_lightning.experiments.typed import whole
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,21 @@ class Factory:
         except TypeError as error:
             known = ", ".join(signature.parameters) or "none"
             raise SetupError(f"{self.name}: {error}. Its arguments: {known}.") from None
+
+    def typed(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A task's arguments, with whole numbers where it asks for them."""
+        parameters, typed = inspect.signature(self.build).parameters, dict(arguments)
+        for name in arguments.keys() & parameters.keys() - {"seed"}:
+            flag, value, own = f"--task-args.{name}", typed[name], parameters[name]
+            counts = own.annotation in (int, "int")
+            counts |= own.annotation is own.empty and type(own.default) is int
+            if counts and self.bundled:
+                typed[name] = whole(flag, value, least=int(name != "workers"))
+            elif counts and isinstance(value, float) and value.is_integer():
+                typed[name] = int(value)
+            elif self.bundled and own.annotation == "float" and not _is_amount(value):
+                raise SetupError(f"{flag} must be a number, 0 or more, not {value!r}.")
+        return typed
 
     def source_digest(self) -> str | None:
         """For a user's own module, so that editing it is not answered with old results."""
@@ -71,6 +88,10 @@ def importing_from_here() -> Iterator[None]:
         yield
     finally:
         sys.path.remove(here)
+
+
+def _is_amount(value: Any) -> bool:
+    return type(value) in (int, float) and 0 <= value < math.inf
 
 
 def _users(name: str, kind: str, bundled: list[str]) -> Factory:

@@ -9,16 +9,20 @@ from __future__ import annotations
 import json
 import re
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from pdp_lightning.experiments.compare import collect
 from pdp_lightning.experiments.parsing import parse_recipe
 from pdp_lightning.experiments.recipe import Recipe
+from pdp_lightning.experiments.spaces import in_words
 from pdp_lightning.experiments.summary import Summary
-from pdp_lightning.experiments.trials import expand
+from pdp_lightning.experiments.tables import Table
+from pdp_lightning.experiments.trials import Trial, collect, expand
+from pdp_lightning.experiments.tuning import tune
 
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 Study = tuple[Recipe, Summary]
@@ -29,7 +33,7 @@ def regenerate(page: str, folder: Path) -> str:
         if block[2] == "gpu":
             return f"{block[1]}{_gpu_check(folder / 'gpu-check.json')}{block[4]}"
         recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
-        studies = [(recipe, Summary(collect(expand(recipe)), recipe.split)) for recipe in recipes]
+        studies = [(recipe, Summary(collect(all_runs(recipe)), recipe.split)) for recipe in recipes]
         if not all(summary.results for _, summary in studies):
             return f"{block[1]}Not run yet.\n{block[4]}"
         return f"{block[1]}{_KINDS[block[2]](*studies)}{block[4]}"
@@ -37,58 +41,50 @@ def regenerate(page: str, folder: Path) -> str:
     return _BLOCK.sub(table, page)
 
 
+def all_runs(recipe: Recipe) -> list[Trial]:
+    """With a method's trials in place of its runs, if it is tuned."""
+    tried: list[Trial] = []
+    tune(trials := expand(recipe), tried.extend)
+    return [trial for trial in trials if trial.label not in recipe.tune] + tried
+
+
 def _details(study: Study) -> str:
-    summary = study[1]
-    columns = summary.columns()
-    del columns["time s"]  # Runs share their machine. `pdp bench` measures cost.
-    rows = ([cell(runs) for cell in columns.values()] for runs in summary.cells().values())
-    return f"{summary.title}.{_missing(study)}\n\n{_markdown(list(columns), rows)}"
+    # Runs share their machine, so `pdp bench` measures time. The page explains the columns once.
+    table = replace(study[1].table(without=["time s"]), notes=study[1].warnings())
+    return table.markdown() + _missing(study)
 
 
 def _scores(*studies: Study) -> str:
-    """A column per task and sparsity, with the best mean in bold."""
+    """A column per task and sparsity."""
     labels = list(dict.fromkeys(label for recipe, _ in studies for label in recipe.methods))
     headers, columns = ["method"], [labels]
     for recipe, summary in studies:
-        cells, sign = summary.cells(), 1 if summary.results[0].mode == "max" else -1
-        for target in recipe.sparsity:
-            rows = {label: runs for (at, label), runs in cells.items() if at in (0, target)}
-            means = {
-                label: sign * np.mean([run.score(recipe.split) for run in runs])
-                for label, runs in rows.items()
-                if runs[0].target
+        for target in summary.standings:
+            texts = {
+                label: summary.marked_score(runs)
+                for (at, label), runs in summary.cells().items()
+                if at in (0, target)
             }
-            if means:
-                texts = {label: summary.score(runs) for label, runs in rows.items()}
-                best = max(means, key=means.__getitem__)
-                texts[best] = f"**{texts[best]}**"
-                headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
-                columns.append([texts.get(label, "") for label in labels])
+            headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
+            columns.append([texts.get(label, "") for label in labels])
     return _markdown(headers, (row for row in zip(*columns, strict=True) if any(row[1:])))
 
 
 def _settings(*studies: Study) -> str:
-    """A row per setting of the first recipe, and a column per task."""
-    recipe = studies[0][0]
+    """A row per setting, and a column per task."""
     headers = ["run", "arguments"]
-    for task_recipe, summary in studies:
+    rows: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for recipe, summary in studies:
         targets = {result.target for result in summary.results}
         target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
-        headers += [f"{task_recipe.task}{target}, {summary.metric}", "gap"]
-    rows = []
-    for label in recipe.methods:
-        # A pattern stands in the label. Here, YAML has made a number of "1:4".
-        arguments = [
-            f"{k}={v}" for k, v in recipe.method_args.get(label, {}).items() if k != "pattern"
-        ]
-        row = [label, ", ".join(arguments) or "the defaults"]
-        for _, summary in studies:
-            runs = [result for result in summary.results if result.label == label]
-            row += (
-                [summary.score(runs), summary.columns()["gap"](runs)] if runs else ["not run", ""]
-            )
-        rows.append(row)
-    return _markdown(headers, rows)
+        headers += [f"{recipe.task}{target}, {summary.metric}", "gap"]
+        for trial in all_runs(recipe):
+            settings = recipe.method_args.get(trial.label, {}) | trial.tuned
+            settings.pop("pattern", None)  # It stands in the label.
+            runs, gap = collect([trial]), summary.columns()["gap"]
+            cells = [summary.score(runs), gap(runs)] if runs else ["not run", ""]
+            rows[trial.label, in_words(settings)] += cells
+    return _markdown(headers, ([*key, *cells] for key, cells in rows.items()))
 
 
 def _regrowth(study: Study) -> str:
@@ -116,13 +112,11 @@ def _gpu_check(path: Path) -> str:
 
 def _missing(study: Study) -> str:
     planned, done = len(expand(study[0])), len(study[1].results)
-    return f" {planned - done} of its {planned} runs have not been run." if done < planned else ""
+    return f"\n{planned - done} of its {planned} runs have not been run.\n" * (done < planned)
 
 
 def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    words = "method", "run", "arguments", "check", "status", "result"
-    rule = ["---" if header in words else "--:" for header in headers]
-    return "".join(f"| {' | '.join(row)} |\n" for row in (headers, rule, *rows))
+    return Table(headers, [list(rows)]).markdown()
 
 
 _KINDS: dict[str, Callable[..., str]] = {

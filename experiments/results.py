@@ -63,6 +63,17 @@ class Result:
         return run_name(self.label, self.target, self.config["seed"])
 
     @property
+    def sign(self) -> int:
+        """With this factor, a higher score is a better one."""
+        return 1 if self.mode == "max" else -1
+
+    @property
+    def misses_target(self) -> bool:
+        """Whether it keeps over 2% more or fewer weights than it was asked to."""
+        off = abs(self.metrics.sparsity - self.target)
+        return bool(self.target) and off > 0.02 * (1 - self.target) + 1e-9
+
+    @property
     def gap(self) -> float | None:
         """How much worse the validation score gets when the last soft mask is rounded."""
         hard, soft = self.metrics.validation, self.metrics.validation_soft
@@ -159,10 +170,13 @@ def write_csv(path: Path, results: Sequence[Result], split: str) -> None:
         writer = csv.DictWriter(text, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
-        content = text.getvalue().encode()
-    # Ours can be made again from the JSON files. Any other is someone's work.
+        replace_ours(path, text.getvalue().encode())
+
+
+def replace_ours(path: Path, content: bytes) -> None:
+    """A file with our first line can be made again. Any other is someone's work, and is kept."""
     if path.exists() and not path.read_bytes().startswith(content.partition(b"\n")[0]):
-        names = (path.with_suffix(f".{number}.csv") for number in count(1))
+        names = (path.with_suffix(f".{number}{path.suffix}") for number in count(1))
         path.rename(next(name for name in names if not name.exists()))
     write_atomically(path, content)
 

@@ -40,10 +40,10 @@ class Tracker:
 
     def log_summary(self, recipe: Recipe, summary: Summary) -> None:
         """The comparison as a run of its own, in the same group."""
-        columns, rows = summary.columns(), [result.row(recipe.split) for result in summary.results]
-        cells = [[cell(runs) for cell in columns.values()] for runs in summary.cells().values()]
+        table, rows = summary.table(), [result.row(recipe.split) for result in summary.results]
+        cells = [list(map(str, row)) for row in table.rows]
         tables = {
-            "comparison": wandb.Table(list(map(as_text, columns)), cells),
+            "comparison": wandb.Table(list(map(as_text, table.headers)), cells),
             "comparison_runs": wandb.Table(list(rows[0]), [list(row.values()) for row in rows]),
         }
         with self._init(recipe, "comparison", "comparison", {"title": summary.title}) as run:

@@ -38,7 +38,11 @@ class NeedsProcess(Exception):
 
 
 def run_trial(
-    trial: Trial, tracker: Tracker | None, *callbacks: pl.Callback, may_launch: bool = False
+    trial: Trial,
+    tracker: Tracker | None,
+    *callbacks: pl.Callback,
+    may_launch: bool = False,
+    ranks: int | None = None,
 ) -> None:
     """Write the trial's result. With several devices, every rank comes through here."""
     with isolate_rng(), ExitStack() as stack:
@@ -49,6 +53,11 @@ def run_trial(
         trainer = run.trainer
         if trainer.strategy.launcher and not may_launch:
             raise NeedsProcess
+        if ranks not in (None, trainer.world_size):
+            raise SetupError(
+                f"The task asks for {trainer.world_size} devices, and its job has {ranks}. On a "
+                "cluster, give --trainer.devices and --trainer.num_nodes."
+            )
         if tracker and trainer.is_global_zero:
             trainer.logger = logger = stack.enter_context(tracker.run(trial))
         result = run.measure()

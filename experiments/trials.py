@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,10 +16,11 @@ from pdp_lightning._hosts.callback import PruningCallback
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.spec import NOfM, parse_pattern
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.factories import find_method, find_task
+from pdp_lightning.experiments.factories import Factory, find_method, find_task
 from pdp_lightning.experiments.methods import DENSE
 from pdp_lightning.experiments.recipe import Recipe
-from pdp_lightning.experiments.results import run_name
+from pdp_lightning.experiments.results import Result, run_name
+from pdp_lightning.experiments.spaces import TASK, Settings, flattened, in_words
 from pdp_lightning.experiments.task import Task
 
 
@@ -28,6 +30,7 @@ class Trial:
     label: str
     target: float
     seed: int
+    tuned: Settings = field(default_factory=dict)
 
     @property
     def method(self) -> str:
@@ -36,6 +39,25 @@ class Trial:
     @property
     def name(self) -> str:
         return run_name(self.label, self.target, self.seed)
+
+    @property
+    def title(self) -> str:
+        return f"{self.name} ({in_words(self.tuned)})" if self.tuned else self.name
+
+    @property
+    def own_task_arguments(self) -> Settings:
+        prefix = f"{TASK}."
+        return {
+            k.removeprefix(prefix): v for k, v in self._settings.items() if k.startswith(prefix)
+        }
+
+    @property
+    def _method_arguments(self) -> Settings:
+        return {k: v for k, v in self._settings.items() if not k.startswith(f"{TASK}.")}
+
+    @property
+    def _settings(self) -> Settings:
+        return flattened(self.recipe.method_args.get(self.label, {})) | self.tuned
 
     @cached_property
     def id(self) -> str:
@@ -65,19 +87,24 @@ class Trial:
             return None
         factory = find_method(self.method)
         scope: dict[str, Any] = {"include": task.include, "exclude": task.exclude} if task else {}
-        arguments = {name: value for name, value in scope.items() if value is not None}
-        arguments |= {"seed": self.seed} if factory.takes("seed") else {}
-        arguments |= self.recipe.method_args.get(self.label, {})
+        arguments = ({"seed": self.seed} if factory.takes("seed") else {}) | self._method_arguments
+        scope = {k: v for k, v in scope.items() if v is not None and k not in arguments}
         factory.check(arguments, self.target)
         try:
-            callback = factory.build(self.target, **arguments)
+            callback = _build_within(scope, factory, self.target, arguments)
         except ValueError as error:
             raise SetupError(f"{self.label}: {error}") from error
         if not isinstance(callback, pl.Callback | Method):
             raise SetupError(
                 f"{factory.name} returned a {type(callback).__name__}, not a Method or a Callback."
             )
-        return callback if isinstance(callback, pl.Callback) else PruningCallback(callback)
+        if not isinstance(callback, pl.Callback):
+            callback = PruningCallback(callback)
+        if isinstance(callback, PruningCallback):
+            for name, selectors in scope.items():
+                if getattr(callback._method, name) is None:
+                    setattr(callback._method, name, selectors)
+        return callback
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -96,22 +123,31 @@ class Trial:
         return json.loads(json.dumps(config, default=_describe))
 
     def _task_arguments(self) -> dict[str, Any]:
-        factory, arguments = find_task(self.recipe.task), dict(self.recipe.task_args)
+        factory, arguments = find_task(self.recipe.task), self.recipe.task_args
+        arguments = arguments | self.own_task_arguments
         if factory.takes("seed"):
             arguments["seed"] = self.seed
         if self.recipe.data_dir is not None and (factory.takes("data_dir") or not factory.bundled):
             arguments["data_dir"] = Path(self.recipe.data_dir).expanduser()
         factory.check(arguments)
-        return arguments
+        return factory.typed(arguments)
 
     def _method_config(self) -> dict[str, Any]:
         if self.method == DENSE:
+            if unknown := self.tuned.keys() & self._method_arguments.keys():
+                raise SetupError(f"dense has no {min(unknown)}. It can tune {TASK}, such as lr.")
             return {"name": DENSE, "args": {}, "source": None}
         factory, callback = find_method(self.method), self.build_callback()
-        arguments = factory.defaults() | self.recipe.method_args.get(self.label, {})
+        arguments = factory.defaults() | self._method_arguments
         if isinstance(callback, PruningCallback):
             arguments = _naming_settings(callback._method, arguments)
-        return {"name": self.method, "args": arguments, "source": factory.source_digest()}
+        config: dict[str, Any] = {"name": self.method, "args": arguments}
+        config["source"] = factory.source_digest()
+        # The hash sorts keys, but the first glob that matches counts.
+        globs = arguments.get("allocation")
+        if isinstance(globs, Mapping) and list(globs) != sorted(globs):
+            config["allocation_order"] = list(globs)
+        return config
 
 
 def expand(recipe: Recipe) -> list[Trial]:
@@ -122,10 +158,30 @@ def expand(recipe: Recipe) -> list[Trial]:
         for sparsity in recipe.sparsity
         for label in recipe.methods
     )
-    for label in recipe.method_args:  # A misspelled key would be ignored.
+    for label in recipe.method_args | recipe.tune:  # A misspelled key would be ignored.
         if (name := label.partition("@")[0]) != DENSE:
             find_method(name)
     return [Trial(recipe, *key) for key in keys]
+
+
+def collect(trials: Sequence[Trial]) -> list[Result]:
+    """The results that exist, under this recipe's labels."""
+    return [
+        replace(Result.load(trial.result_path), label=trial.label)
+        for trial in trials
+        if trial.result_path.exists()
+    ]
+
+
+def _build_within(scope: Settings, factory: Factory, target: float, arguments: Settings) -> Any:
+    """A user's factory is offered the task's `include` and `exclude`, and need not take them."""
+    try:
+        return factory.build(target, **arguments, **scope)
+    except TypeError as error:
+        if not (refused := [name for name in scope if repr(name) in str(error)]):
+            raise
+    rest = {name: value for name, value in scope.items() if name not in refused}
+    return _build_within(rest, factory, target, arguments)
 
 
 def _naming_settings(method: Method, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import sys
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from threading import Event
 
 import lightning.pytorch as pl
 import torch
@@ -37,7 +37,7 @@ def run_here(trial: Trial, tracker: Tracker) -> str | None:
     try:
         run_trial(trial, tracker, may_launch=False)
     except NeedsProcess:
-        return run_apart(trial, tracker, set())
+        return run_apart(trial, tracker, Event())
     except SetupError:
         raise
     except SystemExit:  # Lightning turns Ctrl-C and SIGTERM into this.
@@ -48,24 +48,21 @@ def run_here(trial: Trial, tracker: Tracker) -> str | None:
     return None
 
 
-def run_apart(trial: Trial, tracker: Tracker, running: set[subprocess.Popen[bytes]]) -> str | None:
-    """The same in a new process, which is in `running` while it lives."""
-    order = json.dumps(
-        {"trial": asdict(trial), "id": trial.id, "tracker": asdict(tracker)}, default=str
-    )
-    threads = max(1, torch.get_num_threads() // trial.recipe.jobs)
+def run_apart(trial: Trial, tracker: Tracker, stopping: Event) -> str | None:
+    """The same in a new process, which `stopping` ends."""
+    threads = max(1, torch.get_num_threads() // (trial.recipe.jobs or 1))
     environment = os.environ | {"OMP_NUM_THREADS": str(threads), "PYTHONIOENCODING": "utf-8"}
     with log_path(trial).open("wb") as log:
-        command = [sys.executable, "-m", __name__, order]
+        command = [sys.executable, "-m", __name__, order_for(trial, tracker)]
         process = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment
         )
-    running.add(process)
     try:
-        status = process.wait()
+        while process.poll() is None and not stopping.wait(0.1):
+            pass
     finally:
         process.kill()
-        running.discard(process)
+        status = process.wait()
     lines = log_path(trial).read_text(encoding="utf-8", errors="replace").strip().splitlines()
     if status == _SETUP_ERROR:
         raise SetupError(lines[-1])
@@ -74,21 +71,28 @@ def run_apart(trial: Trial, tracker: Tracker, running: set[subprocess.Popen[byte
     return f"killed by signal {-status}" if status < 0 else "".join(lines[-1:]) or "no result"
 
 
-def _main(order: dict[str, Any]) -> None:
+def order_for(trial: Trial, tracker: Tracker) -> str:
+    order = {"trial": asdict(trial), "id": trial.id, "tracker": asdict(tracker)}
+    return json.dumps(order, default=str)
+
+
+def carry_out(text: str, ranks: int | None = None) -> None:
+    """In a process of our own. `ranks` counts those that were started beside it, with it."""
+    order = json.loads(text)
     recipe = order["trial"].pop("recipe")
     recipe = Recipe(**recipe | {"trainer": TrainerSettings(**recipe["trainer"])})
     trial = Trial(recipe, **order["trial"])
     # Lightning seeds other ranks and the samplers that it adds through the environment.
     pl.seed_everything(trial.seed, verbose=False)
-    try:
-        if trial.id != order["id"]:
-            raise SetupError("Your task's or method's file has changed. Run the command again.")
-        with quiet_lightning():
-            run_trial(trial, Tracker(**order["tracker"]), may_launch=True)
-    except SetupError as error:
-        print(" ".join(str(error).split()), file=sys.stderr)
-        sys.exit(_SETUP_ERROR)
+    if trial.id != order["id"]:
+        raise SetupError("Your task's or method's file has changed. Run the command again.")
+    with quiet_lightning():
+        run_trial(trial, Tracker(**order["tracker"]), may_launch=True, ranks=ranks)
 
 
 if __name__ == "__main__":
-    _main(json.loads(sys.argv[1]))
+    try:
+        carry_out(sys.argv[1])
+    except SetupError as error:
+        print(" ".join(str(error).split()), file=sys.stderr)
+        sys.exit(_SETUP_ERROR)

@@ -3,17 +3,15 @@ task: minilm
 sparsity: [0.9]
 split: validation
 seeds: [0]
-methods: [magnitude, magnitude@erk, feather, feather@uniform, feather@erk,
-  str@head, str@uniform, str@erk, str@early, optg@adam, optg@adam-erk, optg@early]
-method_args:
-  magnitude@erk: {allocation: erk}
-  feather@uniform: {allocation: uniform}
-  feather@erk: {allocation: erk}
-  str@head: {allocation: {network.classifier: 0.5}}
-  str@uniform: {allocation: uniform}
-  str@erk: {allocation: erk}
-  str@early: {allocation: erk, warmup: 0.1, ramp: 0.3}
-  optg@early: {allocation: erk, warmup: 0.1, ramp: 0.3, schedule: cubic}
-  optg@adam: {score_optimizer: adam}
-  optg@adam-erk: {score_optimizer: adam, allocation: erk}
+methods: [magnitude, feather, str, optg]
+tune:
+  magnitude: [{}, {allocation: erk}]
+  feather: [{}, {allocation: [uniform, erk]}]
+  str:
+    - {allocation: [{network.classifier: 0.5}, uniform, erk]}
+    - {allocation: erk, warmup: 0.1, ramp: 0.3}
+  optg:
+    - {score_optimizer: adam}
+    - {score_optimizer: adam, allocation: erk}
+    - {allocation: erk, warmup: 0.1, ramp: 0.3, schedule: cubic}
 trainer: {precision: bf16-mixed}

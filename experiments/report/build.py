@@ -15,27 +15,31 @@ from plotly.offline import get_plotlyjs
 from pdp_lightning._files import write_atomically
 from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.advice import advise
-from pdp_lightning._flips.charts import colour_of
+from pdp_lightning._flips.charts import SPARE_COLOURS, colour_of
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
-from pdp_lightning.experiments.report.comparison import comparisons
+from pdp_lightning.experiments.report.comparison import comparison, label_colours
 from pdp_lightning.experiments.report.runs import Findings, Run
 
 # With the library's 5 MB, the page stays under 15 MB.
 DATA_BYTES = 9_000_000
+_SCRIPTS = ("draw", "figures", "state", "comparison", "runs", "pair", "lab", "main")
+_MASKING = ("pattern", "score", "temperature", "tau")
 _OVERLAID = ("progress", "flips", "settling")
 
 
-def write_report(findings: Findings, path: Path, split: str = "test") -> None:
+def write_report(findings: Findings, path: Path) -> None:
     data = {
-        "comparisons": comparisons(findings.results, split),
+        "comparisons": [comparison(summary) for summary in findings.comparisons],
+        "spare_colours": SPARE_COLOURS,
         "unreadable": findings.unreadable,
     }
     room = DATA_BYTES - len(_encode(data))
     # Curves for as many runs as fit into half the room, then details for as many as fit.
     runs: list[dict[str, Any]] = []
+    colours = label_colours(own for summary in findings.comparisons for own in summary.results)
     for run in findings.runs:
-        size = len(_encode(overview := _overview(run)))
+        size = len(_encode(overview := _overview(run, colours)))
         if runs and room - size < DATA_BYTES / 2:
             break
         room -= size
@@ -52,8 +56,7 @@ def write_report(findings: Findings, path: Path, split: str = "test") -> None:
         "library": get_plotlyjs(),
         "data": _encode(data | {"runs": runs, "left_out": len(findings.runs) - len(runs)}),
         "script": "".join(
-            (here / f"page.{name}.js").read_text(encoding="utf-8")
-            for name in ("draw", "lab", "main")
+            (here / f"page.{name}.js").read_text(encoding="utf-8") for name in _SCRIPTS
         ),
     }
     template = (here / "page.html").read_text(encoding="utf-8")
@@ -61,13 +64,13 @@ def write_report(findings: Findings, path: Path, split: str = "test") -> None:
     write_atomically(path, page.encode())
 
 
-def _overview(run: Run) -> dict[str, Any]:
-    record = run.record
+def _overview(run: Run, colours: dict[str, str]) -> dict[str, Any]:
+    record, label = run.record, run.result.label if run.result else run.name
     return {
         "name": run.name,
-        "label": run.result.label if run.result else run.name,
+        "label": label,
         "method": record.method,
-        "colour": colour_of(run.result.config["method"]["name"] if run.result else record.method),
+        "colour": colours.get(label) or colour_of(record.method),
         "group": [run.result.config["seed"], run.result.target] if run.result else None,
         "finished": record.finished,
         "steps": record.steps[-1],
@@ -75,20 +78,22 @@ def _overview(run: Run) -> dict[str, Any]:
         "regrown": record.points("regrown").sum(),
         "dropped": record.points("dropped").sum(),
         "warnings": advise(record),
+        "unscored": run_charts.why_no_score(record),
     } | {name: run_charts.VIEWS[name](record) for name in _OVERLAID}
 
 
 def _details(record: Record) -> dict[str, Any]:
-    kept = record.sizes - record.points("pruned")[-1]
+    ratios = record.points("pruned")[-1] / record.sizes
     lab = [
-        {"name": layer.name, "shape": layer.shape, "weights": sample["crop"], "ratio": ratio}
+        vars(record.layers[index]) | {"weights": sample["crop"], "ratio": ratios[index]}
         for index, sample in run_charts.weight_samples(record).items()
-        for layer, ratio in [(record.layers[index], 1 - kept[index] / record.sizes[index])]
     ]
+    masking = {name: record.settings.get(name) for name in _MASKING}
+    cells = [[layer.name, math.prod(layer.grid)] for layer in record.layers]
     own_views = {
         name: view(record) for name, view in run_charts.VIEWS.items() if name not in _OVERLAID
     }
-    return own_views | {"grid": flip_grid(record), "lab": lab}
+    return own_views | {"grid": flip_grid(record), "cells": cells, "lab": lab, "masking": masking}
 
 
 def _by_interest(runs: list[Run]) -> list[int]:

@@ -19,8 +19,8 @@ def report(places: Sequence[Path], out: Path | None, split: str) -> None:
     for place in places:
         if not place.exists():
             raise SetupError(f"{place} does not exist. Name a run's folder, or one above it.")
-    findings = search(places)
-    if not (findings.runs or findings.results):
+    findings = search(places, split)
+    if not (findings.runs or findings.comparisons):
         raise SetupError(
             " ".join(findings.unreadable)
             or f"There is no flip record in {', '.join(map(str, places))}. A run writes one into "
@@ -28,7 +28,7 @@ def report(places: Sequence[Path], out: Path | None, split: str) -> None:
         )
     out = out or (places[0].parent if places[0].is_file() else places[0]) / "report.html"
     try:
-        write_report(findings, out, split)
+        write_report(findings, out)
     except OSError as error:
         raise SetupError(f"{error}. Name a file that can be written with --out.") from error
     for problem in findings.unreadable:

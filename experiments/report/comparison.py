@@ -2,55 +2,88 @@
 
 from __future__ import annotations
 
-import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pdp_lightning._flips.charts import Chart, Series, colour_of
+from pdp_lightning._flips import run_charts
+from pdp_lightning._flips.charts import Chart, Series, colour_of, distinct
+from pdp_lightning.experiments.report.runs import Run
 from pdp_lightning.experiments.results import Result
 from pdp_lightning.experiments.summary import Summary
+from pdp_lightning.experiments.tables import Bold, Table
+from pdp_lightning.experiments.verdicts import verdicts
+
+_MEANINGS = {
+    "sparsity %": "Zeros in the weights that may be pruned, counted in the delivered model.",
+    "of all %": "The same zeros, as a share of all parameters.",
+    "vs best": "The score minus the best method's, seed by seed, ± its 95% confidence interval.",
+    "trials": "How many settings were tried on the validation split.",
+    "gap": "How much worse the validation score gets when the last soft mask is rounded.",
+    "MACs %": "Multiply-accumulates with a nonzero weight, as a share of the dense model's.",
+    "extra params": "Variables that the method learns beside the model's.",
+    "flips": "Changes of a weight's keep or prune decision, over the whole run.",
+    "time s": "Wall-clock time of the training, with its validations.",
+}
 
 
-def comparisons(results: Sequence[Result], split: str) -> list[dict[str, Any]]:
-    """One for each task and Trainer set-up, as only those runs can be averaged and ranked."""
-    groups = defaultdict(list)
-    for result in results:
-        task = result.config["task"]
-        arguments = {name: value for name, value in task["args"].items() if name != "seed"}
-        groups[json.dumps([task | {"args": arguments}, result.config["trainer"]])].append(result)
-    return [_comparison(Summary(_told_apart(group), split)) for group in groups.values()]
+def comparison(summary: Summary) -> dict[str, Any]:
+    table, tuning = summary.table(), summary.tuning_table()
+    split = summary.results[0].split(summary.split)
+    meanings = _MEANINGS | {summary.metric: f"The delivered model's score on the {split} split."}
+    return {
+        "verdicts": verdicts(summary),
+        "warnings": summary.warnings(),
+        "table": _plain(replace(table, notes=table.notes[: -len(summary.warnings()) or None])),
+        "meanings": {name: meanings[name] for name in table.headers if name in meanings},
+        "tuning": tuning and _plain(tuning),
+        "charts": list(_charts(summary).values()),
+    }
 
 
-def _told_apart(results: Sequence[Result]) -> list[Result]:
-    """A label that was used for different arguments, in different commands, gets a number."""
-    variants: dict[str, list[Any]] = defaultdict(list)
-    labelled = []
-    for result in results:
-        method = result.config["method"]
-        settings = method | {"args": method["args"] | {"seed": None, "sparsity": None}}
-        known = variants[result.label]
-        known += [settings] if settings not in known else []
-        number = known.index(settings) + 1
-        labelled.append(
-            replace(result, label=f"{result.label} ({number})") if number > 1 else result
+def figures(summary: Summary, runs: Sequence[Run]) -> dict[str, Chart]:
+    """With the regrowth of the first seed, at the highest sparsity."""
+    charts = _charts(summary)
+    del charts["parameters"]
+    results = [(run.result, run.record) for run in runs if run.result]
+    if results:
+        first, colours = results[0][0], label_colours(summary.results)
+        regrown = {
+            result.label: run_charts.flips(record)[0]
+            for result, record in results
+            if (result.target, result.config["seed"]) == (first.target, first.config["seed"])
+        }
+        series = [
+            replace(chart.series[0], name=label, colour=colours[label])
+            for label, chart in regrown.items()
+        ]
+        title = f"Weights regrown at {100 * first.target:g}%"
+        empty = "" if any(own.y.any() for own in series) else regrown[first.label].empty
+        charts["regrowth"] = replace(
+            regrown[first.label], title=title, series=series, phases=[], empty=empty
         )
-    return labelled
+    return charts
 
 
-def _comparison(summary: Summary) -> dict[str, Any]:
+def label_colours(results: Iterable[Result]) -> dict[str, str]:
+    """A method's own colour goes to its plain name, or else to its first variant."""
+    methods = {own.label: own.config["method"]["name"] for own in results}
+    labels = sorted(methods, key=lambda label: label != methods[label])
+    return dict(zip(labels, distinct([colour_of(methods[own]) for own in labels]), strict=True))
+
+
+def _charts(summary: Summary) -> dict[str, Chart]:
     by_label: dict[str, dict[float, list[Result]]] = defaultdict(dict)
     for (target, label), runs in summary.cells().items():
         by_label[label][target] = runs
-    targets = sorted({result.target for result in summary.results if result.target})
+    targets, colours = list(summary.standings), label_colours(summary.results)
 
     scores, times, extras = [], [], []
     for label, cells in by_label.items():
-        runs = [run for cell in cells.values() for run in cell]
-        colour = colour_of(runs[0].config["method"]["name"])
+        runs, colour = [run for cell in cells.values() for run in cell], colours[label]
         level = list(cells) == [0] and len(targets) > 1  # Dense is a line across.
         cells = dict.fromkeys(targets, runs) if level else cells
         seeds = [
@@ -66,20 +99,26 @@ def _comparison(summary: Summary) -> dict[str, Any]:
     note = "Error bars: standard deviation over seeds." if several_seeds else ""
     title = f"Score at {100 * targets[0]:g}%" if len(targets) == 1 else "Score against sparsity"
     x_label = "target sparsity, %" if len(targets) > 1 else ""
-    columns = summary.columns()
+    none = "" if any(own.y[0] > 0 for own in extras) else "No method is known to add a parameter."
     return {
-        "title": summary.title,
-        "charts": [
-            Chart(title, x_label, summary.metric, scores, note=note),
-            Chart("Training time", "", "seconds", times, note="Wall clock, over all runs."),
-            Chart("Extra parameters", "", "learned beside the model's", extras),
-        ],
-        "headers": list(columns),
-        "rows": [[cell(runs) for cell in columns.values()] for runs in summary.cells().values()],
+        "score": Chart(title, x_label, summary.metric, scores, note=note),
+        "time": Chart("Training time", "", "seconds", times, note="Wall clock, over all runs."),
+        "parameters": Chart(
+            "Extra parameters", "", "learned beside the model's", extras, empty=none
+        ),
     }
 
 
 def _means(name: str, x: Any, samples: list[list[float]], colour: str, style: Any) -> Series:
-    spread = [np.std(sample, ddof=1) if len(sample) > 1 else 0.0 for sample in samples]
+    with np.errstate(invalid="ignore"):
+        spread = [np.std(sample, ddof=1) if len(sample) > 1 else 0.0 for sample in samples]
     means = [np.mean(sample) for sample in samples]
     return Series(name, x, np.array(means), colour, style, np.array(spread))
+
+
+def _plain(table: Table) -> dict[str, Any]:
+    groups = [
+        [[{"bold": cell} if isinstance(cell, Bold) else cell for cell in row] for row in group]
+        for group in table.groups
+    ]
+    return vars(table) | {"groups": groups}

@@ -1,5 +1,7 @@
 // Draws the charts of pdp_lightning/_flips/charts.py with Plotly.
 
+const LETTERS_ACROSS = 50;
+const NAMED_ROWS = 16;
 const INK = "#333333";
 const DASHES = { dashed: "dash", dotted: "dot" };
 // Dark for none, then inferno, which keeps its order in grey and for colour-blind readers.
@@ -20,54 +22,10 @@ function element(tag, properties = {}, ...children) {
   return node;
 }
 
+const row = (tag, cells) => element("tr", {}, ...cells.map((cell) => element(tag, {}, cell)));
+
 // Plotly reads tags in its labels, and %{...} in its templates.
 const plain = (text) => String(text).replace(/[&<>%]/g, (sign) => `&#${sign.charCodeAt(0)};`);
-
-// A chart is drawn when it comes into view, so that the page opens at once.
-const pending = new Map();
-const observer = new IntersectionObserver(
-  (entries) => entries.forEach(({ target, isIntersecting }) => {
-    target.inView = isIntersecting;
-    if (isIntersecting) flush(target);
-  }),
-  { rootMargin: "300px" },
-);
-addEventListener("beforeprint", () => [...pending.keys()].forEach(flush));
-
-function flush(node) {
-  const plot = pending.get(node);
-  if (!pending.delete(node)) return;
-  const config = {
-    responsive: true,
-    displaylogo: false,
-    modeBarButtons: [["toImage", "resetScale2d"]],
-    toImageButtonOptions: { format: "svg" },
-  };
-  Plotly.react(node, plot.traces, plot.layout, config);
-}
-
-// Each plot is { title, note, traces, layout }.
-function show(container, plots) {
-  while (container.children.length > plots.length) {
-    const node = container.lastChild.querySelector(".plot");
-    observer.unobserve(node);
-    pending.delete(node);
-    Plotly.purge(node);
-    container.lastChild.remove();
-  }
-  plots.forEach((plot, index) => {
-    if (!container.children[index]) {
-      const node = element("div", { className: "plot" });
-      container.append(element("figure", {}, element("h3"), node, element("figcaption")));
-      observer.observe(node);
-    }
-    const [title, node, caption] = container.children[index].children;
-    title.textContent = plot.title;
-    caption.textContent = plot.note ?? "";
-    pending.set(node, plot);
-    if (node.inView) flush(node);
-  });
-}
 
 function axis(label, options = {}) {
   return {
@@ -101,9 +59,10 @@ function trace(series) {
     x: named ? series.x.map(plain) : series.x,
     y: series.y,
     yaxis: series.right ? "y2" : "y",
+    hovertext: series.labels?.map(plain),
     showlegend: series.legend ?? true,
     legendgroup: series.group,
-    marker: { color: series.colour, size: series.x.length === 1 ? 9 : 6, pattern: { shape: series.hatch ?? "" } },
+    marker: { color: series.colour, size: series.x.length === 1 ? 9 : 6 },
     error_y: { array: series.error, visible: Boolean(series.error?.some(Boolean)), thickness: 1, width: 3 },
   };
   if (series.style === "bars") return { ...common, type: "bar", error_y: { ...common.error_y, color: INK } };
@@ -111,12 +70,25 @@ function trace(series) {
   return {
     ...common,
     mode: series.style === "marks" || series.x.length === 1 ? "lines+markers" : "lines",
-    line: { color: series.colour, width: area ? 0 : 1.8, dash: DASHES[series.style] ?? series.dash },
+    line: { color: series.colour, width: area ? 0 : 1.8, dash: DASHES[series.style] },
     ...(area && { fill: "tozeroy", fillcolor: `${series.colour}bb` }),
   };
 }
 
+// A label that would touch the one before it goes a line higher.
+function phaseLabels(phases) {
+  const letter = (phases.at(-1)?.[2] - phases[0]?.[1]) / LETTERS_ACROSS;
+  const ends = [-Infinity, -Infinity, -Infinity];
+  return phases.map(([text, start, end]) => {
+    const [x, half] = [(start + end) / 2, (letter * (text.length + 1)) / 2];
+    const line = Math.max(0, ends.findIndex((taken) => taken <= x - half));
+    ends[line] = x + half;
+    return { text, x, y: 1, yref: "paper", yanchor: "bottom", yshift: 12 * line, borderpad: 0, showarrow: false, font: { size: 11, color: "#666" } };
+  });
+}
+
 function chartPlot(chart) {
+  if (chart.empty) return { title: chart.title, empty: chart.empty };
   const named = typeof chart.series[0].x[0] === "string";
   const ownBars = named && chart.series.every((series) => series.x.length === 1);
   const positive = chart.series.flatMap((series) => series.y).filter((y) => y > 0);
@@ -130,10 +102,9 @@ function chartPlot(chart) {
     shapes: chart.phases.filter((_, index) => index % 2).map(([, x0, x1]) => (
       { type: "rect", x0, x1, y0: 0, y1: 1, yref: "paper", layer: "below", fillcolor: "#0000000d", line: { width: 0 } }
     )),
-    annotations: chart.phases.map(([text, start, end]) => (
-      { text, x: (start + end) / 2, y: 1, yref: "paper", yanchor: "bottom", showarrow: false, font: { size: 11, color: "#666" } }
-    )),
+    annotations: phaseLabels(chart.phases),
   });
+  layout.margin.t += Math.max(0, ...layout.annotations.map((label) => label.yshift));
   if (chart.log_x) layout.xaxis.dtick = 1;
   if (chart.right_label) {
     layout.yaxis.rangemode = "tozero";
@@ -147,7 +118,7 @@ function chartPlot(chart) {
 }
 
 // On a logarithmic colour scale that spans `values`.
-function heatTrace(z, values, label) {
+function heatTrace(z, values, label, layers) {
   const positive = values.filter((value) => value > 0);
   const low = Math.log10(positive.reduce((a, b) => Math.min(a, b), positive[0] ?? 1));
   const high = Math.max(low + 1, Math.log10(positive.reduce((a, b) => Math.max(a, b), 0)));
@@ -158,11 +129,12 @@ function heatTrace(z, values, label) {
     type: "heatmap",
     z: z.map((row) => row.map((value) => (value === null ? null : value > 0 ? Math.log10(value) : zmin))),
     customdata: z,
+    text: layers,
     zmin,
     zmax: high,
     colorscale: HEAT,
     hoverongaps: false,
-    hovertemplate: `%{customdata:,.6~g} ${label}<extra></extra>`,
+    hovertemplate: `%{text}<br>%{customdata:,.6~g} ${label}<extra></extra>`,
     colorbar: {
       title: { text: label, side: "right" },
       thickness: 10,
@@ -174,23 +146,25 @@ function heatTrace(z, values, label) {
 }
 
 function heatPlot(map, values) {
-  const every = Math.ceil(map.rows.length / 14);
+  if (map.empty) return { empty: map.empty };
+  const every = Math.ceil(map.rows.length / NAMED_ROWS);
   const tickvals = map.rows.map((_, row) => row).filter((row) => row % every === 0);
   const ticktext = tickvals.map((row) => plain(map.rows[row]));
   return {
-    note: map.note,
-    traces: [{ ...heatTrace(map.z, values, map.z_label), x: map.x }],
+    note: `${map.note}${every > 1 ? " Point at a row for its layer." : ""}`.trim(),
+    traces: [{ ...heatTrace(map.z, values, map.z_label, map.z.map((row, index) => row.map(() => plain(map.rows[index])))), x: map.x }],
     layout: frame({ xaxis: axis(map.x_label), yaxis: axis("layer", { autorange: "reversed", tickvals, ticktext }) }),
   };
 }
 
-function gridPlot(grid, number, values) {
+function gridPlot({ grid, cells }, number, values) {
+  const owners = cells.flatMap(([name, size]) => Array(size).fill(plain(name)));
   const counts = grid.frames[number];
   const z = grid.layout.map((row) => row.map((cell) => (cell < 0 ? null : counts[cell])));
   return {
     title: `${grid.captions[number]}: ${count(counts.reduce((a, b) => a + b, 0))} flips`,
-    note: grid.note,
-    traces: [heatTrace(z, values, "flips in the cell")],
+    note: `${grid.note}${grid.labels.length ? "" : " Point at a cell for its layer."}`,
+    traces: [heatTrace(z, values, "flips in the cell", grid.layout.map((row) => row.map((cell) => owners[cell] ?? "")))],
     layout: frame({
       margin: { l: 0, r: 0, t: 4, b: 4 },
       xaxis: { visible: false, constrain: "domain", constraintoward: "left" },

@@ -1,6 +1,7 @@
 // The mask lab: PDP's threshold, mask and gradient on one layer's stored weights.
 
 const LAB_COLOUR = "#0072B2";
+const PLAIN_TEMPERATURE = 0.3;
 const SIGNED = [[0, "#b35806"], [0.5, "#f7f7f7"], [1, "#542788"]];
 
 function labFormulas(weights, ratio, temperature) {
@@ -13,19 +14,46 @@ function labFormulas(weights, ratio, temperature) {
   return { t, mask, factor, hard: (w) => Number(Math.abs(w) > t), largest: sorted.at(-1) };
 }
 
-function drawLab(layer) {
-  const [ratioInput, temperatureInput] = [$("#lab-ratio"), $("#lab-temperature")];
-  const [ratio, temperature] = [ratioInput.valueAsNumber, 10 ** temperatureInput.valueAsNumber];
-  ratioInput.nextSibling.value = `${Math.round(100 * ratio)}%`;
-  temperatureInput.nextSibling.value = temperature.toPrecision(2);
+function showLab() {
+  const [run] = pair();
+  const { lab, masking } = run.details;
+  const excuse = masking.pattern
+    ? `${run.name} prunes with the pattern ${masking.pattern}, whose mask needs whole groups of weights. Its record holds only a corner of each layer, so the lab has nothing to show. Choose a run without a pattern on the left.`
+    : !lab.length && `The record of ${run.name} holds no weights.`;
+  $("#lab .controls").hidden = $("#lab-figures").hidden = Boolean(excuse);
+  if (excuse) {
+    $("#lab-source").textContent = excuse;
+    show($("#lab .charts"), []);
+    return;
+  }
+  const layer = chosenLayer($("#lab-layer"), lab, "lab");
+  const ratio = Math.min(Math.max(state.number("ratio") ?? (layer.ratio || 0.5), 0), 1);
+  const { t } = labFormulas(layer.weights.flat(), ratio, 1);
+  const own = run.method === "PDP" && (masking.temperature ?? (t && masking.tau / t ** 2));
+  const temperature = Math.max(state.number("temperature") ?? (own || PLAIN_TEMPERATURE), 1e-12);
 
+  const power = Math.log10(temperature);
+  const ends = [-3, 0.5, power, Math.log10(own || 1)];
+  Object.assign($("#lab-temperature"), { min: Math.min(...ends), max: Math.max(...ends), value: power });
+  $("#lab-ratio").value = ratio;
+  $("#lab-ratio").nextSibling.value = `${Number((100 * ratio).toFixed(1))}%`;
+  $("#lab-temperature").nextSibling.value = temperature.toPrecision(2);
+
+  const [shown, size] = [layer.weights.flat().length, layer.shape.reduce((a, b) => a * b)];
+  $("#lab-source").textContent = [
+    `PDP's formulas for single weights, on the stored weights of ${run.name}.`,
+    own ? "The sliders start at its own settings." : `It has no PDP temperature, so that slider starts at ${PLAIN_TEMPERATURE}.`,
+    masking.score && masking.score !== "magnitude" && `It ranked by the ${masking.score} score, which is not recorded, so the lab ranks by magnitude.`,
+    shown < size && `This is a corner of the layer: ${count(shown)} of its ${count(size)} weights.`,
+  ].filter(Boolean).join(" ");
+  drawLab(layer, ratio, temperature, `${run.name}, ${layer.name}`);
+}
+
+function drawLab(layer, ratio, temperature, context) {
   const weights = layer.weights.flat();
   const { t, mask, factor, hard, largest } = labFormulas(weights, ratio, temperature);
   const norm = (of) => Math.hypot(...weights.map(of));
   const gap = norm((w) => w * (mask(w) - hard(w))) / (norm((w) => w * hard(w)) || 1);
-  const size = layer.shape.reduce((a, b) => a * b);
-  $("#lab-source").textContent =
-    weights.length < size ? `This is a corner of the layer: ${count(weights.length)} of its ${count(size)} weights.` : "";
   $("#lab-figures").textContent =
     `Threshold t = ${t.toPrecision(4)}. Gradient factor at t: ${factor(t).toPrecision(3)}. ` +
     `Rounding the mask would move the weights by ${(100 * gap).toFixed(1)}% of their norm.`;
@@ -66,5 +94,5 @@ function drawLab(layer) {
     picture("Stored weights", (w) => w),
     picture("Through PDP's mask", (w) => w * mask(w)),
     picture("Through the hard mask", (w) => w * hard(w)),
-  ]);
+  ].map((plot) => ({ ...plot, context })));
 }

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterable, Sequence
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from pdp_lightning._flips.charts import method_key
 from pdp_lightning._flips.record import FILES, Record
+from pdp_lightning.experiments import sweep_file
 from pdp_lightning.experiments.methods import NAMES
 from pdp_lightning.experiments.results import Result
+from pdp_lightning.experiments.summary import Summary
+from pdp_lightning.experiments.sweep_file import Sweep
 
 _RESULT_FILES = f"results/{'[0-9a-f]' * 16}.json"
 
@@ -25,44 +30,84 @@ class Run:
 @dataclass
 class Findings:
     runs: list[Run]
-    results: list[Result]
+    comparisons: list[Summary]
     unreadable: list[str]
 
 
-def search(places: Sequence[Path]) -> Findings:
+def search(places: Sequence[Path], split: str) -> Findings:
     unreadable: list[str] = []
-    results: dict[str, Result] = {}
-    for path in _files(places, _RESULT_FILES):
-        try:
-            results[path.stem] = Result.load(path)
-        except (OSError, ValueError) as error:
-            unreadable.append(str(error))
-    records: dict[Path, Record] = {}
-    for path in _files(places, FILES):
-        try:
-            records[path] = Record.load(path)
-        except (OSError, ValueError) as error:
-            unreadable.append(str(error))
+
+    def load(pattern: str, read: Callable[[Path], Any]) -> dict[Path, Any]:
+        found = {}
+        for path in _files(places, pattern):
+            try:
+                found[path] = read(path)
+            except (OSError, ValueError) as error:
+                unreadable.append(str(error))
+        return found
+
+    results = {path.stem: own for path, own in load(_RESULT_FILES, Result.load).items()}
+    sweeps: list[Sweep] = list(load(sweep_file.FILES, Sweep.load).values())
+    records: dict[Path, Record] = load(FILES, Record.load)
+
+    comparisons = []
+    for sweep in reversed(sweeps):
+        own = [replace(results[run], label=label) for label, run in sweep.runs if run in results]
+        comparisons += [Summary(own, split, sweep)] if own else []
+    reported = {run for sweep in sweeps for _, run in sweep.runs}
+    only_tried = {run for sweep in sweeps for own in sweep.tried for run in own.runs} - reported
+    # A sweep's runs may also belong to a plain comparison, which would be incomplete without them.
+    for group in _alike({run: own for run, own in results.items() if run not in only_tried}):
+        if group.keys() - reported:
+            comparisons.append(Summary(_told_apart(group.values()), split))
 
     # A resumed run holds the whole story, also of the attempt that it went on from.
     latest = {record.id: record for record in records.values()}
     runs = [
         Run(_name(path, record, result := results.get(path.parent.name)), record, result)
         for path, record in records.items()
-        if record.finished or record is latest[record.id]
+        if (record.finished or record is latest[record.id]) and path.parent.name not in only_tried
     ]
-    return gather(runs, results.values(), unreadable)
+    return Findings(in_order(runs), comparisons, unreadable)
 
 
-def gather(runs: Iterable[Run], results: Iterable[Result], unreadable: list[str]) -> Findings:
+def in_order(runs: Iterable[Run]) -> list[Run]:
+    """And with distinct names."""
     ordered, seen = [], Counter[str]()
     for run in sorted(runs, key=_run_order):
         seen[run.name] += 1
         ordered.append(
             replace(run, name=f"{run.name} ({seen[run.name]})") if seen[run.name] > 1 else run
         )
-    ranked = sorted(results, key=lambda run: (_rank(run.config["method"]["name"]), run.label))
-    return Findings(ordered, ranked, unreadable)
+    return ordered
+
+
+def _alike(results: dict[str, Result]) -> list[dict[str, Result]]:
+    """A group for each task and Trainer set-up, as only those runs can be averaged and ranked."""
+    groups: dict[str, dict[str, Result]] = defaultdict(dict)
+    for run, result in results.items():
+        task = result.config["task"]
+        arguments = {name: value for name, value in task["args"].items() if name != "seed"}
+        key = json.dumps([task | {"args": arguments}, result.config["trainer"]], sort_keys=True)
+        groups[key][run] = result
+    return list(groups.values())
+
+
+def _told_apart(results: Iterable[Result]) -> list[Result]:
+    """A label that was used for different arguments, in different commands, gets a number."""
+    variants: dict[str, list[Any]] = defaultdict(list)
+    labelled = []
+    for result in sorted(results, key=lambda own: (_rank(own.config["method"]["name"]), own.label)):
+        method = result.config["method"]
+        settings = method | {"args": method["args"] | {"seed": None, "sparsity": None}}
+        # Defaults may follow the sparsity, so only the runs of one target are compared.
+        known = variants[f"{result.label} {result.target}"]
+        known += [settings] if settings not in known else []
+        number = known.index(settings) + 1
+        labelled.append(
+            replace(result, label=f"{result.label} ({number})") if number > 1 else result
+        )
+    return labelled
 
 
 def _files(places: Sequence[Path], pattern: str) -> list[Path]:

@@ -37,9 +37,7 @@ class Source:
     """Whether each file is at `url` + its name, and is small enough to fetch unasked."""
 
     def locate(self, data_dir: Path | None) -> Path:
-        root = data_dir or cache_dir()
-        places = [root / self.folder, *([root] if data_dir else [])]
-        place = min(places, key=lambda place: len(self._missing(place)))
+        place = self._likeliest(data_dir)
         if (missing := self._missing(place)) and (data_dir or not self.download):
             raise SetupError(
                 f"{self.title} is not in {place}: {', '.join(missing)} not found. {self._advice}"
@@ -47,6 +45,9 @@ class Source:
         for name in missing:
             self._fetch(place / name)
         return place
+
+    def is_in(self, data_dir: Path | None) -> bool:
+        return not self._missing(self._likeliest(data_dir))
 
     @contextmanager
     def reading(self, path: Path) -> Iterator[None]:
@@ -62,6 +63,11 @@ class Source:
         return (
             f"Fetch {', '.join(self.files)} from {self.url} and name their folder with --data-dir."
         )
+
+    def _likeliest(self, data_dir: Path | None) -> Path:
+        root = data_dir or cache_dir()
+        places = [root / self.folder, *([root] if data_dir else [])]
+        return min(places, key=lambda place: len(self._missing(place)))
 
     def _missing(self, place: Path) -> list[str]:
         return [name for name in self.files if not any(place.glob(name))]

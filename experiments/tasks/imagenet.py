@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from pdp_lightning._weights.blocks import Array
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Source, Splits
@@ -46,7 +48,16 @@ def imagenet(
             "into the same folders, one per class."
         )
     classes = {name: label for label, name in enumerate(names)}
-    train, val = (_Images(paths[split], classes, side, split == "train") for split in paths)
+    train, val = (
+        _Images(
+            folder,
+            np.array([os.fsencode(path.relative_to(folder)) for path in own]),
+            np.array([classes[path.parent.name] for path in own]),
+            side,
+            augment=split == "train",
+        )
+        for split, own in paths.items()
+    )
     optimization = Optimization("sgd", lr, weight_decay, rise=0.05)
     return Task(
         classifier(image_classifier(model, len(classes)), len(classes), optimization),
@@ -58,8 +69,11 @@ def imagenet(
 
 @dataclass
 class _Images(Dataset[Any]):
-    paths: list[Path]
-    classes: dict[str, int]
+    """Forked workers share arrays. They would each copy a list, by counting references to it."""
+
+    folder: Path
+    paths: Array
+    labels: Array
     side: int
     augment: bool
 
@@ -67,7 +81,7 @@ class _Images(Dataset[Any]):
         return len(self.paths)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        path = self.paths[index]
+        path = self.folder / os.fsdecode(self.paths[index])
         with SOURCE.reading(path), Image.open(path) as file:
             image = file.convert("RGB")
         box = (_random_box if self.augment else _central_box)(*image.size)
@@ -75,7 +89,7 @@ class _Images(Dataset[Any]):
         if self.augment and torch.rand(()) < 0.5:
             image = ImageOps.mirror(image)
         pixels = (torch.tensor(np.asarray(image)) / 255 - _MEAN) / _DEVIATION
-        return pixels.permute(2, 0, 1), self.classes[path.parent.name]
+        return pixels.permute(2, 0, 1), int(self.labels[index])
 
 
 def _central_box(width: int, height: int) -> Box:

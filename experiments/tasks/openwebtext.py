@@ -5,6 +5,8 @@ from __future__ import annotations
 import hashlib
 import tarfile
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,23 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.task import Task
-from pdp_lightning.experiments.tasks.data import Source, Splits, cache_dir, pretrained
+from pdp_lightning.experiments.tasks.data import Source, Splits, cache_dir, pretrained, require
 from pdp_lightning.experiments.tasks.modules import Optimization, language_model
 from pdp_lightning.experiments.tasks.windows import Windows
 
 SOURCE = Source(
     "OpenWebText",
     "openwebtext",
-    ["urlsf_subset*_data.xz"],
+    ["train-*.parquet"],
     "https://skylion007.github.io/OpenWebTextCorpus/",
 )
+_FORMS = [
+    replace(SOURCE, files=["urlsf_subset*_data.xz"]),  # As it was first published.
+    replace(
+        SOURCE, files=["plain_text/train-*.parquet"]
+    ),  # As a download of the whole lays it out.
+]
+_DOCUMENTS_AT_ONCE = 1000
 
 
 def openwebtext(
@@ -37,12 +46,13 @@ def openwebtext(
     context: int = 1024,
     held_out: int = 4_000_000,
 ) -> Task:
-    archives = sorted(SOURCE.locate(data_dir).glob(SOURCE.files[0]))
+    source = next((form for form in _FORMS if form.is_in(data_dir)), SOURCE)
+    archives = sorted(source.locate(data_dir).glob(source.files[0]))
     tokens = _tokens(archives, model)
     if not context < held_out < len(tokens) / 3:
         raise SetupError(
             f"held_out={held_out} tokens for each of validation and test does not suit a corpus of "
-            f"{len(tokens):,} and a context of {context}. Change it, or add archives."
+            f"{len(tokens):,} and a context of {context}. Change it, or add files."
         )
     train, val, test = (
         Windows(part, context) for part in np.split(tokens, [-2 * held_out, -held_out])
@@ -67,15 +77,23 @@ def _tokens(archives: list[Path], model: str) -> Any:
     with FileLock(path.with_suffix(".lock")):
         if not path.exists():
             with (partial := path.with_suffix(".partial")).open("wb") as file:
-                for archive in archives:
-                    for ids in tokenizer(list(_documents(archive)), verbose=False)["input_ids"]:
+                for documents in chain.from_iterable(map(_batches, archives)):
+                    for ids in tokenizer(documents, verbose=False)["input_ids"]:
                         file.write(np.array([*ids, tokenizer.eos_token_id], dtype).tobytes())
             partial.replace(path)
     return np.memmap(path, dtype, mode="r")
 
 
-def _documents(path: Path) -> Iterator[str]:
-    with SOURCE.reading(path), tarfile.open(path, "r:xz") as archive:
-        for member in archive:
-            if member.isfile() and (file := archive.extractfile(member)):
-                yield file.read().decode(errors="replace")
+def _batches(path: Path) -> Iterator[list[str]]:
+    with SOURCE.reading(path):
+        if path.suffix == ".parquet":
+            from pyarrow.parquet import ParquetFile
+
+            with ParquetFile(path) as table:
+                require("text" in table.schema_arrow.names, "it has no column `text`")
+                for batch in table.iter_batches(_DOCUMENTS_AT_ONCE, columns=["text"]):
+                    yield batch["text"].fill_null("").to_pylist()
+        else:
+            with tarfile.open(path, "r:xz") as archive:
+                files = filter(None, map(archive.extractfile, archive))
+                yield [file.read().decode(errors="replace") for file in files]

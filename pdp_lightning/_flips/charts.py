@@ -16,10 +16,14 @@ _COLOURS = {
     "str": "#D55E00",
     "optg": "#009E73",
     "feather": "#CC79A7",
+    "srste": "#882255",
     "random": "#8C8C8C",
     "dense": "#000000",
 }
-_SPARE_COLOURS = ["#332288", "#882255", "#999933", "#661100"]
+SPARE_COLOURS = [
+    *("#332288", "#999933", "#661100", "#44AA99", "#EE3377", "#117733"),
+    *("#AA4499", "#6699CC", "#997700", "#CC3311", "#225555", "#BB99FF"),
+]
 INK, FAINT = "#333333", "#BBBBBB"
 
 
@@ -33,6 +37,8 @@ class Series:
     error: Array | None = None
     right: bool = False
     """Whether it is read on a second axis, from 0 to 1."""
+    labels: list[str] | None = None
+    """What a pointer shows for each point."""
 
 
 @dataclass
@@ -46,6 +52,8 @@ class Chart:
     right_label: str = ""
     phases: list[tuple[str, int, int]] = field(default_factory=list)
     note: str = ""
+    empty: str = ""
+    """Why there is nothing to draw, if there is not."""
 
 
 @dataclass
@@ -59,6 +67,7 @@ class HeatMap:
     rows: list[str]
     z: Array
     note: str = ""
+    empty: str = ""
 
 
 @dataclass
@@ -81,4 +90,10 @@ def method_key(method: str) -> str:
 
 def colour_of(method: str) -> str:
     key = method_key(method)
-    return _COLOURS.get(key) or _SPARE_COLOURS[crc32(key.encode()) % len(_SPARE_COLOURS)]
+    return _COLOURS.get(key) or SPARE_COLOURS[crc32(key.encode()) % len(SPARE_COLOURS)]
+
+
+def distinct(colours: list[str]) -> list[str]:
+    """A repeated colour gives way to a spare one, while there are any."""
+    spare = (colour for colour in SPARE_COLOURS if colour not in colours)
+    return [next(spare, own) if own in colours[:n] else own for n, own in enumerate(colours)]

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import io
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator
 
 from pdp_lightning._flips import run_charts
-from pdp_lightning._flips.charts import Chart, FlipGrid, HeatMap, Series
+from pdp_lightning._flips.charts import INK, Chart, FlipGrid, HeatMap, Series
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning._weights.blocks import Array
@@ -52,6 +54,22 @@ def draw(record: Record) -> Iterator[tuple[str, Array]]:
     yield "flip_grid", picture
 
 
+def as_pdf(chart: Chart) -> bytes:
+    """One column of a paper wide, with fonts that publishers accept."""
+    with mpl.rc_context(_STYLE | {"pdf.fonttype": 42}):
+        figure = Figure((4.8, 2.9), layout="constrained")
+        axes = figure.add_subplot(title=_text(chart.title), xlabel=chart.x_label)
+        if chart.empty:
+            _sentence(axes, chart.empty)
+        else:
+            handles = _chart(axes, chart, legend=False)
+            if not isinstance(chart.series[0].x, list):
+                names = [_text(series.name) for series in chart.series]
+                figure.legend(handles, names, loc="outside right center", fontsize=8)
+        figure.savefig(content := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    return content.getvalue()
+
+
 def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
     """With fixed margins, as a layout engine would take longer than the drawing."""
     columns, rows = min(len(charts), 3), math.ceil(len(charts) / 3)
@@ -71,7 +89,9 @@ def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
         axes = figure.add_subplot(places[index])
         axes.set_title(_text(chart.title), y=1, pad=16)
         axes.set_xlabel(chart.x_label)
-        if isinstance(chart, HeatMap):
+        if chart.empty:
+            _sentence(axes, chart.empty)
+        elif isinstance(chart, HeatMap):
             _heat_map(figure, axes, chart)
         else:
             _chart(axes, chart, legend=index == 0 or not chart.log_x)
@@ -79,7 +99,12 @@ def _panels(charts: Sequence[Chart | HeatMap]) -> Figure:
     return figure
 
 
-def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
+def _sentence(axes: Axes, text: str) -> None:
+    axes.set_axis_off()
+    axes.text(0, 0.9, textwrap.fill(text, 44), va="top", color="#555", transform=axes.transAxes)
+
+
+def _chart(axes: Axes, chart: Chart, legend: bool) -> list[Any]:
     axes.set_ylabel(_text(chart.y_label))
     right = axes.twinx() if chart.right_label else axes
     for side in {axes, right}:
@@ -93,25 +118,34 @@ def _chart(axes: Axes, chart: Chart, legend: bool) -> None:
     if chart.log_y and any((series.y > 0).any() for series in chart.series):
         axes.set_yscale("log")
         _plain_ticks(axes.yaxis)
-    handles = [_series(right if series.right else axes, series) for series in chart.series]
+    names = [name for own in chart.series if isinstance(own.x, list) for name in own.x]
+    if names := list(dict.fromkeys(names)):
+        slant: Any = {"rotation": 35, "ha": "right"} if _is_slanted(names) else {}
+        axes.set_xticks(range(len(names)), map(_text, names), **slant)
+    handles = [_series(right if own.right else axes, own, names) for own in chart.series]
     for number, (name, start, end) in enumerate(chart.phases):
         axes.axvspan(start, end, color="#F0F0F0" if number % 2 else "white", linewidth=0, zorder=0)
-        where = axes.get_xaxis_transform()
-        axes.text((start + end) / 2, 1.01, name, transform=where, ha="center", size=8, color="#555")
+        if end - start >= len(name) / 80 * (chart.phases[-1][2] - chart.phases[0][1]):
+            where: Any = {"transform": axes.get_xaxis_transform(), "ha": "center"}
+            axes.text((start + end) / 2, 1.01, name, size=8, color="#555", **where)
     if legend and len(handles) > 1:
         right.legend(handles, [series.name for series in chart.series], fontsize=8)
+    return handles
 
 
-def _series(axes: Axes, series: Series) -> Any:
-    x, y = series.x, series.y
+def _series(axes: Axes, series: Series, names: list[str]) -> Any:
+    x = [names.index(name) for name in series.x] if isinstance(series.x, list) else series.x
+    y = series.y
+    if series.error is not None and series.error.any():
+        colour = INK if series.style == "bars" else series.colour
+        axes.errorbar(
+            x, y, series.error, fmt="none", ecolor=colour, elinewidth=0.8, capsize=2, zorder=3
+        )
     if series.style == "area":
         axes.set_ymargin(0)
         return axes.fill_between(x, y, color=series.colour, alpha=0.8, linewidth=0)
     if series.style == "bars":
-        if isinstance(x, list):
-            slant: Any = {"rotation": 35, "ha": "right"} if _is_slanted(x) else {}
-            axes.set_xticks(range(len(x)), map(_text, x), **slant)
-        return axes.bar(range(len(x)), y, color=series.colour)
+        return axes.bar(x, y, color=series.colour)
     style = _DASHES.get(series.style, "-o" if series.style == "marks" else "-")
     return axes.plot(x, y, style, color=series.colour, markersize=3.5, linewidth=1.6)[0]
 

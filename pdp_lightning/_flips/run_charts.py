@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -24,6 +25,8 @@ def progress(record: Record) -> list[Chart]:
         lines.append(Series("target", steps, 100 * target, INK, "dotted"))
     charts = [Chart("Sparsity", "step", "% of prunable weights", lines, phases=phases)]
 
+    if not sparsity.any():
+        charts[0].empty = _without_flips(record)
     if name := _task_metric(record):
         x, y = np.array(record.metrics[name]).T
         line = Series(name, x, y, colour, "marks" if len(x) <= 40 else "line")
@@ -35,6 +38,8 @@ def progress(record: Record) -> list[Chart]:
         lines.append(Series("temperature τ", steps, temperature, colour, "dashed"))
     title = "Threshold and temperature" if warm else "Threshold"
     charts.append(Chart(title, "step", "median over layers", lines, log_y=warm, phases=phases))
+    if not threshold.any():
+        charts[-1].empty = _without_flips(record) or "Most layers have no threshold."
     return charts
 
 
@@ -50,6 +55,7 @@ def flips(record: Record) -> list[Chart]:
             log_y=True,
             phases=_phases(record),
             note=note,
+            empty="" if rate.any() else _without_flips(record) or f"No weight has {kind}.",
         )
         for kind, title in (
             ("regrown", "Regrown: pruned to kept"),
@@ -71,8 +77,9 @@ def heat_map(record: Record) -> list[HeatMap]:
     names = [short(record.layers[start].name) for start in starts]
     note = f"Each row pools {pooled} layers, and is named after the first." if pooled > 1 else ""
     z_label = "flips per weight and step"
+    x, z = edges[first:], rates[first:].T
     return [
-        HeatMap("Flip rate by layer", "step", z_label, edges[first:], names, rates[first:].T, note)
+        HeatMap("Flip rate by layer", "step", z_label, x, names, z, note, _without_flips(record))
     ]
 
 
@@ -97,7 +104,7 @@ def settling(record: Record) -> list[Chart]:
         colour,
         "bars",
     )
-    return [
+    charts = [
         Chart(
             f"Distance from the {last} mask",
             "step",
@@ -118,6 +125,9 @@ def settling(record: Record) -> list[Chart]:
             note=note,
         ),
     ]
+    if not distance.y.any():
+        charts[0].empty = "The mask has been the same since the start."
+    return [replace(chart, empty=_without_flips(record) or chart.empty) for chart in charts]
 
 
 def layers(record: Record) -> list[Chart]:
@@ -126,8 +136,9 @@ def layers(record: Record) -> list[Chart]:
     named = len(names) <= _NAMED_BARS and len(set(names)) == len(names)
     x = names if named else np.arange(len(names))
     bars = Series(
-        "sparsity", x, sparsity, colour_of(record.method), "bars" if len(x) <= 100 else "line"
+        "sparsity", x, sparsity, colour_of(record.method), "bars" if len(x) <= 200 else "line"
     )
+    bars.labels = [layer.name for layer in record.layers]
     return [Chart("Sparsity by layer", "" if named else "layer number", "% pruned", [bars])]
 
 
@@ -183,9 +194,31 @@ def short(name: str) -> str:
     return name if len(name) <= _NAME_LENGTH else f"…{name[1 - _NAME_LENGTH :]}"
 
 
+def why_no_score(record: Record) -> str:
+    """Empty if the progress view has a validation score."""
+    if "val" in (_task_metric(record) or ""):
+        return ""
+    if any("val" in name for name in record.metrics):
+        return "Its validation metrics are not finite, so the run seems to have diverged."
+    yet = "" if record.finished else " so far"
+    return f"It has logged no metric with “val” in its name{yet}, so it has no validation curve."
+
+
+def _without_flips(record: Record) -> str:
+    if record.flips().any():
+        return ""
+    step, start = int(record.steps[-1]), record.plan["ramp_start"]
+    if step <= start:
+        return (
+            f"No flips yet: the record ends at step {step:,}, and pruning starts after {start:,}."
+        )
+    return "No weight has changed sides."
+
+
 def _task_metric(record: Record) -> str | None:
     """A validation score if there is one, and a loss only if there is nothing else."""
-    ranked = sorted(record.metrics, key=lambda name: ("val" not in name, "loss" in name))
+    finite = (k for k, points in record.metrics.items() if any(math.isfinite(y) for _, y in points))
+    ranked = sorted(finite, key=lambda name: ("val" not in name, "loss" in name))
     return next(iter(ranked), None)
 
 

@@ -142,11 +142,11 @@ def train_until_killed(folder):
 
 def test_a_killed_run_keeps_its_record_and_resumes_with_nothing_doubled(tmp_path, monkeypatch):
     assert run_apart(train_until_killed, tmp_path) == [-signal.SIGKILL]
-    [killed] = search([Path()]).runs
+    [killed] = search([Path()], "test").runs
     assert (killed.record.steps[-1], killed.record.finished) == (21, False)
 
     logged(ckpt_path="step=16.ckpt")
-    [resumed] = search([Path()]).runs
+    [resumed] = search([Path()], "test").runs
     assert resumed.name == "PDP (lightning_logs/version_1)"
     Path("unbroken").mkdir()
     monkeypatch.chdir("unbroken")

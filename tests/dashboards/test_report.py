@@ -1,17 +1,15 @@
 """The report, in a real browser."""
 
 import re
-import shutil
 from collections import OrderedDict
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger
-from playwright.sync_api import sync_playwright
 from torch import nn
 
 from pdp_lightning import PDPCallback, soft_mask, threshold
@@ -23,48 +21,12 @@ from pdp_lightning.experiments.recipe import Recipe
 from pdp_lightning.experiments.results import Result
 from pdp_lightning.experiments.training import run_trial
 from pdp_lightning.experiments.trials import expand
+from tests.dashboards.browser import close, laid_out, opened, plotted, slide
 from tests.support.commands import OWN, pdp, refused
 from tests.support.records import read
 from tests.support.training import Net, fit, mlp
 
 HOSTILE = "</script><img src=x onerror=alert(1)><b>%{y}{{data}}"
-
-
-@contextmanager
-def opened(path):
-    """Fails on any console message, dialog or request."""
-    program = next(filter(None, map(shutil.which, ["chromium", "google-chrome", "chrome"])), None)
-    if program is None:
-        pytest.skip("needs chromium on the PATH")
-    events, url = [], Path(path).resolve().as_uri()
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program, args=["--disable-gpu"])
-        page = browser.new_page(viewport={"width": 1366, "height": 9000})
-        for kind in ("console", "pageerror", "dialog"):
-            page.on(kind, lambda event: events.append(str(event)))
-        page.on(
-            "request", lambda r: r.url.startswith(("data:", "blob:", url)) or events.append(r.url)
-        )
-        page.goto(url)
-        page.wait_for_function("() => !pending.size")
-        yield page
-        browser.close()
-    assert events == []
-
-
-def plotted(page, section, key="y"):
-    """For each chart of the section, the values of each trace."""
-    script = "(plots, key) => plots.map(plot => plot.data.map(trace => trace[key]))"
-    return page.eval_on_selector_all(f"#{section} .plot", script, key)
-
-
-def close(values):
-    return pytest.approx(np.asarray(values).tolist(), rel=1e-5, abs=1e-12)
-
-
-def slide(page, selector, value):
-    script = "(input, value) => { input.value = value; input.dispatchEvent(new Event('input')) }"
-    page.eval_on_selector(selector, script, value)
 
 
 def test_a_comparison_shows_its_records_and_answers_its_controls():
@@ -110,8 +72,59 @@ def test_a_comparison_shows_its_records_and_answers_its_controls():
             "str-0.8-seed0",
             "pdp-0.8-seed1",
         ]
+        assert len({marker["color"] for marker in plotted(page, "flips", "marker")[0]}) == 3
         check_grid(page, records)
         check_lab(page, records[0])
+        check_saved_figure(page)
+        check_first_screen(page)
+        check_address(page)
+
+
+def check_first_screen(page):
+    page.set_viewport_size({"width": 800, "height": 700})
+    verdicts = page.locator(".verdict")
+    assert [text[:7] for text in verdicts.all_inner_texts()] == ["At 50%,", "At 80%,"]
+    assert "95% interval" in verdicts.first.inner_text()
+    assert verdicts.last.bounding_box()["y"] < 300
+    assert page.locator("#comparison td b").count() >= 2
+    assert page.locator("#comparison th:not([title])").all_inner_texts() == ["method"]
+    assert "soft mask is rounded" in page.inner_text("#comparison dl")
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 800")
+    assert page.eval_on_selector_all(".scroll", "all => all.every(n => n.scrollWidth <= 800)")
+    page.set_viewport_size({"width": 1366, "height": 9000})
+
+
+def check_saved_figure(page):
+    page.hover("#flips .plot")
+    with page.expect_download() as saving:
+        page.locator("#flips [data-title='Save as SVG']").first.click()
+    assert saving.value.suggested_filename == "flips-over-time-regrown-pruned-to-kept.svg"
+    texts = list(ElementTree.parse(saving.value.path()).getroot().itertext())
+    assert {"Flips over time: Regrown: pruned to kept", "str-0.8-seed0", "step"} <= set(texts)
+
+
+def check_address(page):
+    def view():
+        page.wait_for_function("() => !pending.size")
+        controls = "all => all.map(n => n.type == 'checkbox' ? n.checked : n.value)"
+        charts = page.locator("h3").all_inner_texts(), plotted(page, "flips", "name")
+        return page.eval_on_selector_all("input, select", controls), charts, plotted(page, "lab")
+
+    page.select_option("#left", "pdp-0.5-seed1")
+    page.select_option("#specimen", "net.1.4.weight")
+    slide(page, "#frame", 2)
+    slide(page, "#lab-ratio", 0.25)
+    page.click("nav >> text=Layers over time")
+    chosen, link = view(), page.url
+    assert "pdp-0.5-seed1, epoch 3" in page.inner_text("#grid h3")
+    page.goto("about:blank")
+    page.go_back()
+    assert view() == chosen
+    page.goto(link.partition("#")[0])
+    assert view() != chosen
+    page.goto(link)
+    page.wait_for_function("() => $('#left').value == 'pdp-0.5-seed1'")
+    assert view() == chosen
 
 
 def check_grid(page, records):
@@ -124,9 +137,16 @@ def check_grid(page, records):
                 == record.arrays["frames/cells"][epoch][layout[layout >= 0]]
             ).all()
             assert sorted(layout[layout >= 0]) == list(range(900))
-    page.clock.install()
+    page.clock.install(time=0)
+    page.clock.pause_at(3600)
     page.click("#play")
+    page.clock.run_for(700)
+    page.click("#play")
+    assert page.input_value("#frame") == "2"
+    page.click("#play")
+    assert (page.input_value("#frame"), page.inner_text("#play")) == ("2", "Pause")
     page.clock.run_for(10_000)
+    page.clock.resume()
     assert (page.input_value("#frame"), page.inner_text("#play")) == ("4", "Play")
     last = records[0].flips()[33:].sum()
     assert page.inner_text("#grid h3") == f"pdp-0.8-seed0, epoch 5: {last} flips"
@@ -134,6 +154,8 @@ def check_grid(page, records):
 
 def check_lab(page, record):
     weight = torch.tensor(record.arrays["specimen/1/crop"]).double()
+    assert page.inner_text("#lab-temperature + output") == "1.0"
+    assert record.settings["temperature"] == 1
     for ratio, power in ((0.5, -1), (0.9, 0)):
         slide(page, "#lab-ratio", ratio)
         slide(page, "#lab-temperature", power)
@@ -177,6 +199,45 @@ def test_a_users_own_runs_with_markup_in_their_names(capsys):
         assert page.inner_text("#warnings").startswith(f"{HOSTILE}. Wide soft-to-hard gap")
         assert "flips-0.npz is damaged" in page.inner_text("#problems")
         assert page.is_hidden("#comparison")
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+def test_deep_models_a_pattern_and_a_run_with_nothing_to_show_yet():
+    class Stopped(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + 0 / (self.global_step - 2)
+
+    def deep():
+        return Net(lambda: nn.Sequential(*(nn.Linear(12, 12) for _ in range(20))))
+
+    fit(PDPCallback(pattern="2:4", record="a/pattern"), model=deep(), max_epochs=1)
+    fit(STRCallback(0.8, record="a/str"), model=deep(), max_epochs=1)
+    with pytest.raises(ZeroDivisionError):
+        fit(PDPCallback(0.5, warmup=9, record="a/early"), model=Stopped(), limit_val_batches=0)
+    pdp("report a")
+    with opened("a/report.html") as page:
+        page.select_option("#left", "PDP (a/pattern)")
+        assert "the pattern 2:4" in page.inner_text("#lab")
+        assert not plotted(page, "lab")
+        names = [f"net.{number}.weight" for number in range(20)]
+        assert plotted(page, "layers", "hovertext") == [[names]] * 2
+        assert set(np.ravel(plotted(page, "grid", "text")[0])) == {"", *names}
+        assert {row[0] + ".weight" for row in plotted(page, "heat_map", "text")[0][0]} == set(names)
+        for section, axis in (
+            ("layers", "yaxis"),
+            ("magnitudes", "xaxis"),
+            ("magnitudes", "yaxis"),
+        ):
+            left, right = laid_out(page, section, axis)
+            assert left == right
+
+        page.select_option("#left", "PDP (a/early)")
+        for name in ("PDP (a/pattern)", "STR (a/str)"):
+            page.get_by_label(name, exact=True).uncheck()
+        for section in ("flips", "settling", "grid", "heat_map"):
+            assert "No flips yet" in page.inner_text(f"#{section} .empty")
+        assert "no validation curve" in page.inner_text("#progress")
+        assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
 
 
 @pytest.mark.filterwarnings("ignore:Nearly empty")

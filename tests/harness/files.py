@@ -7,6 +7,7 @@ import struct
 import tarfile
 
 import numpy as np
+import pyarrow.parquet
 import transformers
 from PIL import Image
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -72,13 +73,19 @@ def imagenet(folder):
 
 
 def openwebtext(folder):
+    for part in (0, 1):
+        texts = pyarrow.table({"text": list(map(sentence, range(15)))})
+        pyarrow.parquet.write_table(texts, folder / f"train-0000{part}-of-00002.parquet")
+    model(folder, transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=8))
+
+
+def openwebtext_archives(folder):
     for subset in (1, 2):
         with tarfile.open(folder / f"urlsf_subset00-{subset}_data.xz", "w:xz") as archive:
             for number in range(15):
                 member, text = tarfile.TarInfo(f"{number:07}.txt"), sentence(number).encode()
                 member.size = len(text)
                 archive.addfile(member, io.BytesIO(text))
-    model(folder, transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, n_positions=8))
 
 
 def model(folder, config):

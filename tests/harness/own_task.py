@@ -36,6 +36,15 @@ def like_a_bundled_one():
     return Task(Model(0.1), data, metric="val_loss", mode="min", trainer=trainer)
 
 
+def with_rate(lr=0.05, exclude=None):
+    if lr == 13 or (Path("interrupt").exists() and len(list(Path().rglob("results/*"))) == 3):
+        raise RuntimeError("unlucky") if lr == 13 else KeyboardInterrupt
+    own = task()
+    own.model.make_optimizer = lambda params: torch.optim.SGD(params, lr=lr, momentum=0.9)
+    own.trainer["max_epochs"], own.exclude = 1, exclude
+    return own
+
+
 def bare_model():
     return Net()
 
@@ -52,6 +61,10 @@ def at_the_end(sparsity):
             weight.data.view(-1)[: round(sparsity * weight.numel())] = 0
 
     return on(train_end=prune)
+
+
+def timid(sparsity, **method_args):
+    return at_the_end(sparsity / 2, **method_args)
 
 
 def broken(sparsity):

@@ -7,11 +7,12 @@ import pytest
 
 from pdp_lightning.experiments.factories import importing_from_here
 from pdp_lightning.experiments.parsing import parse_recipe
-from pdp_lightning.experiments.publish import regenerate
+from pdp_lightning.experiments.publish import all_runs, regenerate
 from pdp_lightning.experiments.recipe import BUNDLED, Recipe, TrainerSettings
 from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.trials import Trial, expand
+from pdp_lightning.experiments.trials import Trial
 from tests.support.commands import OWN, refused, results
+from tests.support.training import fit
 
 ROOT = Path(__file__).parents[2]
 YAML = (
@@ -42,6 +43,34 @@ def test_a_single_value_stands_for_a_list_of_one():
     )
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "--methods PDP,STR --sparsity 0.9,0.95 --seeds 0,1",
+        "--methods pdp, str --sparsity [0.9, 0.95] --seeds=0,1,",
+        "--sparsity 0.9 --methods pdp --seeds 0 --sparsity 0.95 --methods str --seeds 1",
+        "--recipe typed.yaml",
+    ],
+)
+def test_lists_as_people_type_them(typed):
+    Path("typed.yaml").write_text("methods: PDP, STR\nsparsity: 0.9, 0.95\nseeds: 0 1")
+    expected = Recipe(methods=["pdp", "str"], sparsity=[0.9, 0.95], seeds=[0, 1])
+    assert parse_recipe(typed.split()) == expected
+
+
+def test_the_first_glob_of_a_recipe_counts_and_each_order_is_a_run_of_its_own():
+    names, globs = set(), ['"net.4": 0.1', '"net.*4": 0.9']
+    for order, pruned in ((1, 10), (-1, 90)):
+        Path("r.yaml").write_text(
+            f"method_args:\n pdp:\n  allocation: {{{','.join(globs[::order])}}}"
+        )
+        trial = Trial(parse_recipe(["--recipe", "r.yaml"]), "pdp", 0.5, 0)
+        fit(callback := trial.build_callback(), max_epochs=1)
+        assert (~callback.masks()["net.4.weight"]).sum() == pruned
+        names.add(trial.id)
+    assert len(names) == 2
+
+
 @pytest.mark.usefixtures("without_wandb")
 @pytest.mark.parametrize(
     ("arguments", "message"),
@@ -57,6 +86,23 @@ def test_a_single_value_stands_for_a_list_of_one():
         ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, pattern"),
         ("--method-args '{pdp: {temperature: -1}}'", "pdp: temperature must be a positive"),
         ("--task-args.epoch 1", "Its arguments: seed, epochs"),
+        ("--task-args.epochs 0", "--task-args.epochs must be a whole number, 1 or more, not 0"),
+        ("--task-args.batch-size 2.5", "--task-args.batch_size must be a whole number"),
+        ("--task-args.lr fast", "--task-args.lr must be a number"),
+        ("--trainer.max-epochs 0", "--trainer.max_epochs must be a whole number, 1 or more"),
+        ("--trainer.num-nodes 2", "needs a cluster"),
+        ("--cluster.executor pbs", "slurm or local"),
+        ("--cluster.nodes 2", "follows from --trainer.num_nodes"),
+        ("--cluster.executor local --trainer.devices auto", "as a number"),
+        ("--cluster.executor local --cluster.slurm-partion a", "Unknown argument 'partion'"),
+        ("--tune '{pdq: {ramp: [0.1]}}'", "Choose from"),
+        ("--tune '{pdp: 3}'", "needs arguments with values"),
+        ("--tune '{pdp: {ramp: []}}'", "tune.pdp.ramp is empty"),
+        ("--tune '{pdp: {temperature: [1, -1]}}'", "temperature must be a positive"),
+        ("--tune '{pdp: {ramp: {low: 0.3, high: 0.1}}}'", "is no range"),
+        ("--tune '{pdp: {ramp: {low: 0.3}}}'", "is no range"),
+        ("--tune '{pdp: {pattern: [4x4]}}'", "Give each pattern a row"),
+        ("--tune '{dense: {lr: [0.1]}}'", "It can tune task_args"),
         ("--task mine.py", "my_file:build"),
         ("--task mine:task", "there is no module mine"),
         (f"--task {OWN}:tsak", "Correct the name"),
@@ -86,6 +132,8 @@ def identity(flags="", label="pdp", target=0.9, seed=0):
 
 def test_a_run_is_named_by_what_decides_its_result():
     same = ["--out elsewhere", "--jobs 2", "--split validation", "--task-args.epochs 10"]
+    same += ["--task-args.epochs 10.0", "--cluster.executor local"]
+    assert identity("--trainer.max-epochs 2.0") == identity("--trainer.max-epochs 2")
     assert {identity(flags) for flags in same} == {identity()}
     others = ["--task-args.epochs 21", "--trainer.precision 64"]
     names = [
@@ -120,7 +168,7 @@ def test_editing_the_users_module_makes_a_new_run():
 
 @pytest.mark.parametrize("name", [path.stem for path in sorted(BUNDLED.glob("*.yaml"))])
 def test_bundled_recipes_name_distinct_runs(name):
-    trials = expand(parse_recipe(["--recipe", name]))
+    trials = all_runs(parse_recipe(["--recipe", name]))
     assert len({trial.id for trial in trials}) == len(trials) > 1
 
 

@@ -13,7 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
 from pdp_lightning import soft_mask
-from pdp_lightning.experiments import compare, probes
+from pdp_lightning.experiments import probes, running
 from pdp_lightning.experiments.macs import MacCounter
 from pdp_lightning.experiments.methods import CALLBACKS, NAMES
 from pdp_lightning.experiments.recipe import Recipe
@@ -89,6 +89,16 @@ def test_own_methods_variants_and_a_task_without_a_test_split(capsys):
     assert rows()[-1]["flips"] == ""
 
 
+def test_a_tasks_exclude_and_own_methods_that_do_not_take_it_or_miss_their_target(capsys):
+    task = f"--task {OWN}:with_rate --task-args.exclude net.1.0"
+    pdp(f"{COMPARE} {task} --methods pdp {OWN}:uniform {OWN}:timid")
+    assert [float(row["sparsity"]) for row in rows()] == [0.8, 0.8, 0.4]
+    assert rows()[0]["sparsity_all"] == rows()[1]["sparsity_all"]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "40.00†" in printed
+    assert f"Off target, so no fair comparison: {OWN}:timid at 80%" in printed
+
+
 def test_a_failed_run_is_reported_and_only_that_one_is_repeated(capsys):
     command = f"{COMPARE} --methods dense {OWN}:broken pdp"
     assert "broken-0.8-seed0 failed: RuntimeError: out of [red]luck" in refused(command, capsys)
@@ -151,7 +161,7 @@ def test_damaged_records_and_results_are_named_and_the_rest_is_reported(capsys):
 def test_a_run_that_another_command_is_at_comes_last():
     first, second = trials = [Trial(Recipe(f"{OWN}:task"), "dense", 0, seed) for seed in (0, 1)]
     first.log_dir.mkdir(parents=True)
-    outcomes = compare._outcomes(trials, None, jobs=1)
+    outcomes = running.outcomes(trials, None)
     with FileLock(first.log_dir / "lock"):
         assert next(outcomes) == (second, None)
     assert list(outcomes) == [(first, None)]

@@ -1,6 +1,7 @@
 """Every bundled recipe for a few steps, on generated files in the real formats."""
 
 import gzip
+import shutil
 import threading
 from dataclasses import replace
 from functools import partial
@@ -73,7 +74,7 @@ def test_missing_data_says_what_to_fetch(name):
         ("mnli-bert", "*train.jsonl", lambda data: data[:-9]),
         ("cifar10-resnet18", "test_batch.bin", lambda data: data[:-1]),
         ("imagenet-resnet18", "val/*/*.JPEG", lambda data: data[:200]),
-        ("openwebtext-gpt2", "*-2_data.xz", lambda data: data[:-90]),
+        ("openwebtext-gpt2", "train-00001*", lambda data: data[:-90]),
     ],
 )
 def test_damaged_data_is_named(name, file, damage):
@@ -83,6 +84,25 @@ def test_damaged_data_is_named(name, file, damage):
     with pytest.raises(SetupError, match=rf"{path.name} is damaged.*Fetch"):
         run_trial(trial, None)
     assert not list(Path("cache").rglob("*.bin"))
+
+
+def test_openwebtext_reads_the_same_in_each_published_form():
+    trial = prepare("openwebtext-gpt2")
+    expected = np.array(trial.build_task().data.train.tokens)
+    assert expected[:7].tolist() == [3, 4, 2, 4, 5, 6, 2]
+    Path("data/plain_text").mkdir()
+    for path in Path("data").glob("*.parquet"):
+        path.rename(Path("data/plain_text", path.name))
+    assert np.array_equal(trial.build_task().data.train.tokens, expected)
+    shutil.rmtree("data/plain_text")
+    files.openwebtext_archives(Path("data"))
+    assert np.array_equal(trial.build_task().data.train.tokens, expected)
+
+
+def test_imagenet_holds_no_python_object_per_image():
+    images = prepare("imagenet-resnet18").build_task().data.val
+    assert (images.paths.dtype.kind, images.labels.dtype.kind) == ("S", "i")
+    assert [images[index][1] for index in range(len(images))] == [0] * 4 + [1] * 4
 
 
 def test_small_data_is_downloaded_once(monkeypatch):

@@ -8,8 +8,8 @@ from pkgutil import resolve_name
 import pytest
 
 from pdp_lightning.experiments.parsing import parse_recipe
+from pdp_lightning.experiments.publish import all_runs
 from pdp_lightning.experiments.recipe import BUNDLED
-from pdp_lightning.experiments.trials import expand
 from tests.support.training import Recorder, fit
 
 HERE = Path(__file__).parent
@@ -39,5 +39,5 @@ def test_metric_names(method):
 
 def test_the_recipes_still_name_the_released_runs():
     recipes = [parse_recipe(["--recipe", path.stem]) for path in BUNDLED.glob("*.yaml")]
-    named = {trial.id for recipe in recipes for trial in expand(recipe)}
+    named = {trial.id for recipe in recipes for trial in all_runs(recipe)}
     assert set((HERE / "run-names.txt").read_text().split()) - named == set()

@@ -1,0 +1,75 @@
+// Puts plots on the page, and saves one as a figure that stands alone.
+
+const SAVED = { width: 760, height: 480, letters: 115, line: 15 };
+
+// A chart is drawn when it comes into view, so that the page opens at once.
+const pending = new Map();
+const observer = new IntersectionObserver(
+  (entries) => entries.forEach(({ target, isIntersecting }) => {
+    target.inView = isIntersecting;
+    if (isIntersecting) flush(target);
+  }),
+  { rootMargin: "300px" },
+);
+addEventListener("beforeprint", () => [...pending.keys()].forEach(flush));
+
+function flush(node) {
+  const plot = pending.get(node);
+  if (!pending.delete(node)) return;
+  node.plot = plot;
+  const saver = { name: "save", title: "Save as SVG", icon: Plotly.Icons.camera, click: () => save(node) };
+  Plotly.react(node, plot.traces, plot.layout, { responsive: true, displaylogo: false, modeBarButtons: [[saver, "resetScale2d"]] });
+}
+
+function forget(figure) {
+  const node = figure.querySelector(".plot");
+  if (node) {
+    observer.unobserve(node);
+    pending.delete(node);
+    Plotly.purge(node);
+  }
+}
+
+// Each plot is { title, note, context, traces, layout }, or { title, empty } with a sentence.
+function show(container, plots) {
+  while (container.children.length > plots.length) {
+    forget(container.lastChild);
+    container.lastChild.remove();
+  }
+  plots.forEach((plot, index) => {
+    if (!container.children[index]) container.append(element("figure", {}, element("h3"), element("div"), element("figcaption")));
+    const figure = container.children[index];
+    const className = plot.empty ? "empty" : "plot";
+    if (figure.children[1].className !== className) {
+      forget(figure);
+      figure.children[1].replaceWith(element("div", { className }));
+      if (!plot.empty) observer.observe(figure.children[1]);
+    }
+    const [title, node, caption] = figure.children;
+    title.textContent = plot.title;
+    caption.textContent = plot.note ?? "";
+    if (plot.empty) {
+      node.textContent = plot.empty;
+    } else {
+      pending.set(node, plot);
+      if (node.inView) flush(node);
+    }
+  });
+}
+
+function save(node) {
+  const { title, note, context } = node.plot;
+  const section = node.closest("section").querySelector("h2").textContent;
+  const lines = [context, note].filter(Boolean).flatMap((text) => text.match(new RegExp(`\\S.{0,${SAVED.letters}}(?=\\s|$)|\\S+`, "g")));
+  const layout = structuredClone(node.layout);
+  layout.title = {
+    text: `<b>${plain(`${section}: ${title}`)}</b>`,
+    subtitle: { text: lines.map(plain).join("<br>"), font: { size: 11, color: "#666" } },
+    font: { size: 14 },
+    x: 0.015,
+    y: 0.96,
+  };
+  layout.margin = { ...layout.margin, t: layout.margin.t + 45 + SAVED.line * lines.length };
+  const filename = `${section} ${title}`.toLowerCase().replace(/[^\p{L}\p{N}.]+/gu, "-").replace(/^-|-$/g, "").slice(0, 80);
+  return Plotly.downloadImage({ data: node.data, layout }, { format: "svg", filename, width: SAVED.width, height: SAVED.height });
+}

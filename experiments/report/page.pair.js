@@ -1,0 +1,85 @@
+// The views that set two runs side by side, on one scale.
+
+const REPLAY_MILLISECONDS = 600;
+const detailed = data.runs.filter((run) => run.details);
+const pair = () => [...new Set([$("#left"), $("#right")].map((select) => detailed[select.selectedIndex]))];
+const titled = (run, plot) => ({ ...plot, title: plot.title ? `${run.name}, ${plot.title}` : run.name });
+
+function showPair() {
+  const names = detailed.map((run) => run.name);
+  const first = (method) => detailed.findIndex((run) => run.method === method);
+  const left = choose($("#left"), names, "left", Math.max(first("PDP"), 0));
+  const other = [first("STR"), 0, 1].find((index) => index !== left && detailed[index]);
+  choose($("#right"), names, "right", other ?? left);
+
+  const runs = pair();
+  const rates = runs.flatMap((run) => run.details.heat_map[0].z.flat());
+  show($("#heat_map .charts"), runs.map((run) => titled(run, heatPlot(run.details.heat_map[0], rates))));
+  show($("#layers .charts"), runs.map((run) => {
+    const [chart] = run.details.layers;
+    const plot = { ...chartPlot(chart), title: run.name, note: chart.x_label && "Point at the chart for a layer's name." };
+    plot.layout.yaxis.range = [0, 101];
+    plot.layout.hovermode = "x";
+    return plot;
+  }));
+  showGrids();
+  showMagnitudes();
+  showLab();
+}
+
+function showGrids() {
+  const runs = pair();
+  const frames = Math.max(...runs.map((run) => run.details.grid.frames.length));
+  const lastLit = runs[0].details.grid.frames.findLastIndex((cells) => cells.some(Boolean));
+  Object.assign($("#frame"), { max: frames - 1, value: state.number("frame") ?? Math.ceil((Math.max(lastLit, 0) * 2) / 3) });
+  const share = ($("#frame").valueAsNumber + 1) / frames;
+  const peaks = runs.flatMap((run) => run.details.grid.frames.map((cells) => cells.reduce((a, b) => Math.max(a, b))));
+  const plots = runs.map(({ details }) => {
+    const { empty } = details.heat_map[0];
+    return empty ? { empty } : gridPlot(details, Math.ceil(share * details.grid.frames.length - 1e-9) - 1, [1, ...peaks]);
+  });
+  $("#grid .controls").hidden = frames === 1 || plots.every((plot) => plot.empty);
+  show($("#grid .charts"), plots.map((plot, index) => titled(runs[index], plot)));
+}
+
+let replay = null;
+function setReplay(playing) {
+  const slider = $("#frame");
+  const goTo = (frame) => {
+    state.set({ frame });
+    state.publish();
+    showGrids();
+  };
+  clearInterval(replay);
+  replay = null;
+  $("#play").textContent = playing ? "Pause" : "Play";
+  if (!playing) return;
+  // The frame that the page opens with is no place where anyone paused.
+  if (slider.value === slider.max || state.get("frame") === null) goTo(0);
+  replay = setInterval(() => {
+    goTo(Math.min(slider.valueAsNumber + 1, slider.max));
+    if (slider.value === slider.max) setReplay(false);
+  }, REPLAY_MILLISECONDS);
+}
+
+// By default the layer of which most weights were recorded.
+function chosenLayer(select, layers, key) {
+  const sizes = layers.map((layer) => layer.weights.flat().length);
+  return layers[choose(select, layers.map((layer) => layer.name), key, sizes.indexOf(Math.max(...sizes)))];
+}
+
+function showMagnitudes() {
+  const runs = pair();
+  const layer = chosenLayer($("#specimen"), runs[0].details.lab, "layer");
+  $("#magnitudes .controls").hidden = !layer;
+  const charts = runs.map(({ details }) => details.magnitudes[details.lab.findIndex(({ name }) => name === layer?.name)]);
+  const areas = charts.flatMap((chart) => chart?.series.filter((series) => !series.right) ?? []);
+  const [x, y] = [areas.flatMap((series) => series.x), areas.flatMap((series) => series.y)];
+  show($("#magnitudes .charts"), runs.map((run, index) => {
+    if (!charts[index]) return titled(run, { empty: `Its record holds no weights${layer ? ` of ${layer.name}` : ""}.` });
+    const plot = chartPlot(charts[index]);
+    plot.layout.xaxis.range = [Math.min(...x), Math.max(...x)].map(Math.log10);
+    plot.layout.yaxis.range = [0, 1.05 * Math.max(...y)];
+    return titled(run, plot);
+  }));
+}

@@ -1,0 +1,89 @@
+"""A table of text, for a terminal, Markdown and LaTeX."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import rich.table
+from rich import box
+from rich.text import Text
+
+_WORDS = ("method", "run", "arguments", "check", "status", "result")
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "&%$#_{}"}
+    | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+    | {"±": r"$\pm$", "†": r"$\dagger$", "\n": " "}
+)
+
+
+class Bold(str):
+    """A cell that stands out."""
+
+
+@dataclass
+class Table:
+    headers: Sequence[str]
+    groups: Sequence[Sequence[Sequence[str]]]
+    """Rows, in groups that are set apart."""
+    title: str = ""
+    notes: Sequence[str] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[Sequence[str]]:
+        return [row for group in self.groups for row in group]
+
+    def for_terminal(self) -> rich.table.Table:
+        first, *others = (Text(name.replace(" ", "\n", 1)) for name in self.headers)
+        table = rich.table.Table(
+            rich.table.Column(first, overflow="fold"),
+            *(rich.table.Column(header, justify="right", overflow="fold") for header in others),
+            title=Text(self.title),
+            caption=Text(" ".join(self.notes)),
+            caption_justify="left",
+            box=box.SIMPLE_HEAD,
+            pad_edge=False,
+            show_edge=False,
+            collapse_padding=True,
+        )
+        for number, group in enumerate(self.groups):
+            if number:
+                table.add_row()
+            for row in group:
+                table.add_row(*(Text(cell, "bold" * isinstance(cell, Bold)) for cell in row))
+        return table
+
+    def markdown(self) -> str:
+        def line(cells: Sequence[str]) -> str:
+            texts = (f"**{in_markdown(c)}**" if type(c) is Bold else in_markdown(c) for c in cells)
+            return f"| {' | '.join(texts)} |\n"
+
+        rule = ["---" if header in _WORDS else "--:" for header in self.headers]
+        table = "".join(map(line, [self.headers, rule, *self.rows]))
+        title = f"{in_markdown(self.title)}.\n\n" if self.title else ""
+        notes = f"\n{in_markdown(' '.join(self.notes))}\n" if self.notes else ""
+        return title + table + notes
+
+    def latex(self) -> str:
+        def cell(text: str) -> str:
+            escaped = re.sub(r"^-(?=\d)", "$-$", text.translate(_LATEX))
+            return rf"\textbf{{{escaped}}}" if isinstance(text, Bold) else escaped
+
+        def lines(rows: Sequence[Sequence[str]]) -> str:
+            return "".join(f"    {' & '.join(map(cell, row))} \\\\\n" for row in rows)
+
+        caption = cell(" ".join([f"{self.title}.", *self.notes]))
+        columns = "".join("l" if header in _WORDS else "r" for header in self.headers)
+        body = "    \\midrule\n".join(map(lines, [[self.headers], *self.groups]))
+        return (
+            f"\\begin{{table}}\n  \\centering\n  \\caption{{{caption}}}\n"
+            f"  \\begin{{tabular}}{{{columns}}}\n    \\toprule\n{body}    \\bottomrule\n"
+            "  \\end{tabular}\n\\end{table}\n"
+        )
+
+
+def in_markdown(text: str) -> str:
+    """An underscore inside a word is no markup."""
+    return re.sub(r"[\\`*<>\[\]|$&~]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text).replace("\n", " ")

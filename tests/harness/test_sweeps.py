@@ -1,0 +1,84 @@
+"""Tuning on the validation split, then the best on all seeds."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from pdp_lightning.experiments.report.runs import search
+from tests.support.commands import OWN, pdp, refused, results, rows
+
+pytestmark = pytest.mark.usefixtures("without_wandb")
+RECIPE = f"task: {OWN}:with_rate\nsparsity: 0.8\nseeds: [0, 1]\nmethods: [pdp, magnitude]\n"
+
+
+@pytest.fixture(autouse=True)
+def _without_figures(monkeypatch):
+    monkeypatch.setattr("pdp_lightning.experiments.compare.figures", lambda *args: {})
+
+
+def runs_of(method, folder="runs"):
+    return [own for own in results(folder).values() if own["config"]["method"]["name"] == method]
+
+
+def setting(result):
+    config = result["config"]
+    return config["method"]["args"].get("temperature"), config["task"]["args"]["lr"]
+
+
+def test_the_best_of_a_grid_runs_on_all_seeds(capsys):
+    tune = "tune:\n  PDP: {temperature: [0.1, 3e-1], task_args: {lr: [1e-4, 0.1]}}\n"
+    tune += "  magnitude: {task_args.lr: [0.02, 13]}\n"
+    Path("r.yaml").write_text(RECIPE + tune)
+    printed = refused("compare --recipe r.yaml", capsys)
+    assert "magnitude-0.8-seed0 (lr=13) failed: RuntimeError: unlucky" in printed
+    assert "The tuning is unequal, which favours those with more: pdp 4, magnitude 2." in printed
+
+    tried = [own for own in runs_of("pdp") if own["config"]["seed"] == 0]
+    assert {setting(own) for own in tried} == {(0.1, 1e-4), (0.1, 0.1), (0.3, 1e-4), (0.3, 0.1)}
+    best = min(tried, key=lambda own: own["metrics"]["validation"])
+    [again] = [own for own in runs_of("pdp") if own not in tried]
+    assert setting(again) == setting(best)
+    reported = [float(row["score"]) for row in rows() if row["method"] == "pdp"]
+    assert reported == [best["metrics"]["test"], again["metrics"]["test"]]
+    assert f"**{best['metrics']['validation']:.3f}**" in Path("runs/results.md").read_text("utf-8")
+
+    found = search([Path("runs")], "test")
+    [summary] = found.comparisons
+    assert len(found.runs) == len(summary.results) == 4
+    assert [row[summary.table().headers.index("trials")] for row in summary.table().rows] == [
+        "4",
+        "2",
+    ]
+
+
+def test_a_sweep_over_ranges_goes_on_after_it_was_killed(capsys):
+    tune = (
+        "tune:\n  pdp: {temperature: [0.1, 1.0], task_args.lr: {low: 1e-3, high: 0.3, log: true}}"
+    )
+    Path("r.yaml").write_text(f"{RECIPE}trials: 5\n{tune}")
+    command = "compare --recipe r.yaml --methods pdp --seeds 0"
+    Path("interrupt").touch()
+    assert "interrupted" in refused(command, capsys)
+    assert len(early := results()) == 3
+    Path("interrupt").unlink()
+    pdp(command)
+    pdp(f"{command} --out unbroken")
+    assert results() | early == results()
+    assert results().keys() == results("unbroken").keys()
+    rates = {setting(own)[1] for own in runs_of("pdp")}
+    assert len(rates) == 5
+    assert 1e-3 <= min(rates) < max(rates) <= 0.3
+
+
+def test_methods_with_learning_rates_of_their_own_are_ranked_together(capsys):
+    Path("r.yaml").write_text(RECIPE + "method_args: {pdp: {task_args: {lr: 0.2}}}")
+    pdp("compare --recipe r.yaml --seeds 0")
+    assert [setting(runs_of(name)[0])[1] for name in ("pdp", "magnitude")] == [0.2, 0.05]
+    [summary] = search([Path("runs")], "test").comparisons
+    assert len(summary.standings[0.8].order) == 2
+
+    [path] = Path("runs/sweeps").iterdir()
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
+    pdp("report runs")
+    assert "Upgrade pdp-lightning" in capsys.readouterr().out

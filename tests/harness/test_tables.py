@@ -1,0 +1,104 @@
+"""Differences between methods, and the tables that show them."""
+
+import re
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+from scipy import stats
+
+from pdp_lightning.experiments.paper import write_paper
+from pdp_lightning.experiments.report.comparison import figures
+from pdp_lightning.experiments.results import Metrics, Result
+from pdp_lightning.experiments.summary import Summary
+from pdp_lightning.experiments.tables import Bold
+from pdp_lightning.experiments.verdicts import verdicts
+
+# The seeds differ by more than the methods do, so only a paired test tells "steady" from "best".
+SCORES = {"best": [0.70, 0.80, 0.90], "steady": [0.69, 0.789, 0.891], "noisy": [0.74, 0.70, 0.85]}
+
+
+def result(label, seed, score, mode="max", sparsity=0.9):
+    config = {"task": {"name": "a_task"}, "method": {"name": label}, "seed": seed, "target": 0.9}
+    metrics = Metrics(score, None, score, sparsity, sparsity, 0, 0, 0, 0, None, 1, 1.0)
+    return Result(label, config, "val_acc", mode, metrics, {})
+
+
+def summary(scores=SCORES, mode="max", more=()):
+    runs = [result(k, *own, mode) for k, values in scores.items() for own in enumerate(values)]
+    return Summary([*runs, *more], "test")
+
+
+def column(own, name):
+    table = own.table()
+    return {row[0]: row[table.headers.index(name)] for row in table.rows}
+
+
+def bold(own):
+    return [label for label, cell in column(own, "acc %").items() if isinstance(cell, Bold)]
+
+
+def test_intervals_are_those_of_a_paired_t_test():
+    own = summary()
+    for label in ("steady", "noisy"):
+        low, high = stats.ttest_rel(SCORES[label], SCORES["best"]).confidence_interval()
+        assert column(own, "vs best")[label] == f"{50 * (low + high):.2f} ± {50 * (high - low):.2f}"
+    assert bold(own) == ["best", "noisy"]
+    assert verdicts(own) == [
+        "At 90%, best leads with acc 80.00%, 1.00 points ahead of steady (95% interval 0.75 to "
+        "1.25). These seeds cannot tell it from noisy."
+    ]
+
+
+def test_lower_can_be_better_and_only_shared_seeds_are_paired():
+    own = summary({"best": SCORES["best"], "steady": SCORES["steady"]}, "min")
+    assert bold(own) == ["steady"]
+    assert verdicts(own)[0].startswith("At 90%, steady wins")
+    assert (
+        column(summary({"a": [0.5, 0.7, 0.9], "b": [0.4, 0.6]}), "vs best")["b"] == "-10.00 ± 0.00"
+    )
+
+
+def test_one_seed_cannot_tell():
+    own = summary({"a": [0.5], "b": [0.4]})
+    assert column(own, "vs best") == {"a": "best", "b": "-10.00"}
+    assert own.table().notes == ["One seed cannot tell whether a difference is real."]
+    assert "cannot tell" in verdicts(own)[0]
+
+
+def test_a_method_that_diverged_or_missed_its_target_does_not_win():
+    cheat = [result("cheat", seed, 0.99, sparsity=0.89) for seed in range(3)]
+    own = summary({"nan": [float("nan"), 1, 1], **SCORES}, more=cheat)
+    assert bold(own) == ["best", "noisy"]
+    assert column(own, "acc %")["nan"] == "diverged"
+    assert column(own, "sparsity %")["cheat"] == "89.00†"
+    assert set(column(own, "MACs %").values()) == {""}
+
+
+def test_users_text_stays_text_and_their_files_stay():
+    label = r"[m]@50%_$x^2$&#{\a}~<b>|*`_"
+    own = summary({label: SCORES["best"], "steady": SCORES["steady"]})
+    Path("results.md").write_text("my notes")
+    for _ in range(2):
+        write_paper(Path(), own, figures(own, []))
+    assert [path.read_text() for path in Path().glob("results.*.*")] == ["my notes"]
+
+    parsed = MarkdownIt().enable("table").parse(Path("results.md").read_text("utf-8"))
+    inline = [[part.content for part in token.children] for token in parsed if token.children]
+    assert [label] in inline
+
+    latex = Path("results.tex").read_text("ascii")
+    escaped = r"{[}m]@50\%\_\$x\textasciicircum{}2\$\&\#\{\textbackslash{}a\}\textasciitilde{}"
+    assert escaped in latex
+    assert r"\textbf{80.00 $\pm$ 10.00} & best" in latex
+    assert re.findall(r"\\(\w+)rule", latex) == ["top", "mid", "bottom"]
+    for name in ("score", "time"):
+        figure = Path(f"results-{name}.pdf").read_bytes()
+        assert figure.startswith(b"%PDF")
+        assert b"/Type3" not in figure
+
+
+@pytest.mark.parametrize("scores", [{"a": [0.5]}, {"a": [float("nan")]}])
+def test_nothing_to_compare_with(scores):
+    assert bold(summary(scores)) == []
+    assert summary(scores).table().notes == []
