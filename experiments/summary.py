@@ -148,7 +148,7 @@ class Summary:
             warnings.append(f"{_MISSED} Off target, so no fair comparison: {names}.")
         trials = {label: self._trials(runs) for (at, label), runs in self.cells().items() if at}
         if len(set(trials.values())) > 1:
-            counts = ", ".join(f"{label} {count}" for label, count in trials.items())
+            counts = ", ".join(f"{label} ({count})" for label, count in trials.items())
             warnings.append(f"The tuning is unequal, which favours those with more: {counts}.")
         return warnings
 

@@ -78,7 +78,7 @@ class Table:
         columns = "".join("l" if header in _WORDS else "r" for header in self.headers)
         body = "    \\midrule\n".join(map(lines, [[self.headers], *self.groups]))
         return (
-            f"\\begin{{table}}\n  \\centering\n  \\caption{{{caption}}}\n"
+            f"\\begin{{table}}\n  \\centering\n  \\caption{{{caption}}}\n  \\smallskip\n"
             f"  \\begin{{tabular}}{{{columns}}}\n    \\toprule\n{body}    \\bottomrule\n"
             "  \\end{tabular}\n\\end{table}\n"
         )

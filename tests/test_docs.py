@@ -77,10 +77,12 @@ def test_the_export_commands(tmp_path):
     ]
 
 
-def test_the_recipe_shown_is_valid(tmp_path):
-    [recipe] = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/compare.md").read_text("utf-8"), re.S)
-    (tmp_path / "shown.yaml").write_text(recipe)
-    assert len({trial.id for trial in expand(parse_recipe(["--recipe", "shown.yaml"]))}) == 9
+def test_the_recipes_shown_are_valid(tmp_path):
+    page, counts = (ROOT / "docs/compare.md").read_text("utf-8"), []
+    for recipe in re.findall(r"```yaml\n(.*?)```", page, re.S):
+        (tmp_path / "shown.yaml").write_text(recipe)
+        counts.append(len({run.id for run in expand(parse_recipe(["--recipe", "shown.yaml"]))}))
+    assert counts == [9, 9, 27]
 
 
 def anchors(page):

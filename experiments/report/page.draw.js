@@ -93,10 +93,10 @@ function chartPlot(chart) {
   const ownBars = named && chart.series.every((series) => series.x.length === 1);
   const positive = chart.series.flatMap((series) => series.y).filter((y) => y > 0);
   const decades = Math.log10(Math.max(...positive) / Math.min(...positive));
-  const logY = chart.log_y && positive.length > 0;
+  const logY = chart.log_y && decades > 1.5; // Over less, a log axis crowds its labels.
   const layout = frame({
     xaxis: axis(chart.x_label, { type: named ? "category" : chart.log_x ? "log" : "linear", showgrid: false }),
-    yaxis: axis(chart.y_label, logY ? { type: "log", ...(decades > 1.5 && decades < 7 && { dtick: 1 }) } : { type: "linear" }),
+    yaxis: axis(chart.y_label, logY ? { type: "log", ...(decades < 7 && { dtick: 1 }) } : { type: "linear" }),
     barmode: ownBars ? "overlay" : "group",
     showlegend: !ownBars && chart.series.length > 1,
     shapes: chart.phases.filter((_, index) => index % 2).map(([, x0, x1]) => (

@@ -70,7 +70,9 @@ function overlayRuns() {
   $("#warnings").replaceChildren(
     ...ticked.flatMap((run) => run.warnings.map((text) => element("li", {}, element("b", {}, `${run.name}. `), text))),
   );
-  $("#unscored").textContent = ticked.filter((run) => run.unscored).map((run) => `${run.name}: ${run.unscored}`).join(" ");
+  const reasons = new Set(ticked.map((run) => run.unscored).filter(Boolean));
+  const namesWith = (reason) => ticked.filter((run) => run.unscored === reason).map((run) => run.name).join(", ");
+  $("#unscored").textContent = [...reasons].map((reason) => `${namesWith(reason)}. ${reason}`).join(" ");
   for (const view of ["progress", "flips", "settling"]) {
     const alike = new Map();
     for (const run of ticked) {

@@ -28,9 +28,7 @@ SOURCE = Source(
 )
 _FORMS = [
     replace(SOURCE, files=["urlsf_subset*_data.xz"]),  # As it was first published.
-    replace(
-        SOURCE, files=["plain_text/train-*.parquet"]
-    ),  # As a download of the whole lays it out.
+    replace(SOURCE, files=["plain_text/train-*.parquet"]),  # As a whole download lays it out.
 ]
 _DOCUMENTS_AT_ONCE = 1000
 
