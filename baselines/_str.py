@@ -74,7 +74,9 @@ class STR(LayerLearner):
 
     @property
     def targeted(self) -> bool:
-        has_target = self.sparsity is not None or isinstance(self.allocation, Mapping)
+        has_target = (self.sparsity, self.macs) != (None, None) or isinstance(
+            self.allocation, Mapping
+        )
         return has_target or self.s_init is None
 
     def phases(self) -> Phases:

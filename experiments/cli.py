@@ -144,6 +144,9 @@ def _export(arguments: list[str]) -> Call:
         metavar="SHAPE",
         help="of one example, such as 3x32x32 (default: the model's example_input_array)",
     )
+    parser.add_argument(
+        "--int8", action="store_true", help="quantize the linear layers of an .onnx file"
+    )
     return "deploy.export:export", vars(parser.parse_args(arguments))
 
 

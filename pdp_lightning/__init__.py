@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from pdp_lightning._core.pruner import Pruner
     from pdp_lightning._export.semi_structured import to_semi_structured
     from pdp_lightning._export.shrink import load_shrunk, shrink
+    from pdp_lightning._export.sparse_cpu import to_sparse_cpu
     from pdp_lightning._export.sparse_file import load_sparse, save_sparse
     from pdp_lightning._hosts.method_callbacks import PDPCallback, RectifiedPDPCallback
     from pdp_lightning._methods.method import Method, Step
@@ -22,6 +23,7 @@ else:
             "_core.pruner": "Pruner",
             "_export.semi_structured": "to_semi_structured",
             "_export.shrink": "load_shrunk shrink",
+            "_export.sparse_cpu": "to_sparse_cpu",
             "_export.sparse_file": "load_sparse save_sparse",
             "_hosts.method_callbacks": "PDPCallback RectifiedPDPCallback",
             "_methods.method": "Method Step",
@@ -50,4 +52,5 @@ __all__ = [
     "soft_mask",
     "threshold",
     "to_semi_structured",
+    "to_sparse_cpu",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pdp_lightning._checks import check_positive, check_ratio
 from pdp_lightning._patterns.selection import Selection, select
-from pdp_lightning._patterns.spec import Channel, NOfM, parse_pattern, shape_misfit
+from pdp_lightning._patterns.spec import Channel, Head, NOfM, parse_pattern, shape_misfit
 from pdp_lightning._weights.blocks import Block, pack
 from pdp_lightning._weights.kernels import choose_kernels
 from pdp_lightning._weights.shards import Shards
@@ -56,6 +56,8 @@ def has_pattern(weight: Tensor, pattern: str, input_axis: int = 1) -> bool:
     unit, nonzero = parse_pattern(pattern), (weight != 0).movedim(input_axis, 1)
     if unit is None:
         return not nonzero.all()
+    if isinstance(unit, Head):
+        raise ValueError('One weight does not show its heads. Use "channel" for rows of zeros.')
     if isinstance(unit, Channel):
         counts, size = nonzero.flatten(1).sum(1), nonzero[0].numel()
     elif shape_misfit(unit, nonzero.shape, 1):

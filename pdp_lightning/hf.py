@@ -30,7 +30,7 @@ class PruningCallback(TrainerCallback):
 
     Args:
         method: Such as `PDP(0.9)`.
-        example_input: To trace channels: a dict of the model's arguments.
+        example_input: For channels, heads or `macs`: a dict of the model's arguments.
         record: The folder for the flip record. True is `output_dir`, and False turns it off.
     """
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,20 +22,36 @@ def as_program(model: nn.Module, example: Any) -> bytes:
 
 
 def as_onnx(model: nn.Module, example: Any) -> bytes:
-    import onnxruntime
-    import onnxscript  # noqa: F401  # torch needs it, and would say so only after the tracing.
+    import onnxruntime  # noqa: F401  # Either would be missed only after the tracing.
+    import onnxscript  # noqa: F401
 
     program = _trace(model, example)
     try:
         converted: Any = torch.onnx.export(program, (), dynamo=True, verbose=False)
         content = converted.model_proto.SerializeToString()
-        session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-        inputs = zip(session.get_inputs(), tensors_in(example), strict=True)
-        outputs = session.run(None, {port.name: value.numpy() for port, value in inputs})
+        outputs = runtime(content)(example)
     except Exception as error:
         raise SetupError(f"The model does not convert to ONNX. Try .pt2. {error}") from error
-    _check([torch.as_tensor(output) for output in outputs], model, example)
+    _check(outputs, model, example)
     return content
+
+
+def runtime(onnx_file: bytes) -> Callable[[Any], list[Tensor]]:
+    """The model in ONNX Runtime, on the CPU, with as many threads as torch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would otherwise spin, and slow down whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(onnx_file, options, ["CPUExecutionProvider"])
+
+    def run(example: Any) -> list[Tensor]:
+        inputs = zip(session.get_inputs(), tensors_in(example), strict=True)
+        outputs = session.run(None, {port.name: value.numpy() for port, value in inputs})
+        return list(map(torch.as_tensor, outputs))
+
+    return run
 
 
 def _trace(model: nn.Module, example: Any) -> ExportedProgram:
@@ -43,8 +59,8 @@ def _trace(model: nn.Module, example: Any) -> ExportedProgram:
     args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (positional, {})
     shapes: Any = ShapesCollection()
     for tensor in tensors_in(example):
-        if tensor.ndim and len(tensor) > 1:
-            shapes[tensor] = {0: Dim.AUTO}
+        free = tensor.shape[: 1 if tensor.is_floating_point() else 2]  # Tokens have a length too.
+        shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(free) if size > 1}
     try:
         return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
     except Exception as error:

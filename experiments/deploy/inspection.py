@@ -20,7 +20,8 @@ _COMMON_PATTERNS = ("1:4", "2:4", "4x4", "channel")
 def inspect(checkpoint: Path) -> None:
     saved = Saved.read(checkpoint)
     console = Console(markup=False, emoji=False, highlight=False)
-    patterns = list(dict.fromkeys(filter(None, [saved.pattern, *_COMMON_PATTERNS])))
+    own = None if saved.pattern == "head" else saved.pattern  # Heads show as channels.
+    patterns = list(dict.fromkeys(filter(None, [own, *_COMMON_PATTERNS])))
     numbers = (Column(header, justify="right") for header in ("weights", "sparsity"))
     table = Table(Column("layer", overflow="fold"), "shape", *numbers, "patterns", box=box.SIMPLE)
     matrices = saved.matrices()

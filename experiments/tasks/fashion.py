@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ SOURCE = Source(
     "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
     download=True,
 )
+WIDTHS = (16, 32, 32, 64, 64)
 _MEAN, _DEVIATION = 0.2860, 0.3530
 
 
@@ -40,19 +42,20 @@ def fashion_mnist(
     cut = len(labels) * 5 // 6
     train, val = Rows(images[:cut], labels[:cut]), Rows(images[cut:], labels[cut:])
     return Task(
-        classifier(_cnn(), 10, Optimization("sgd", lr, weight_decay)),
+        classifier(cnn(WIDTHS), 10, Optimization("sgd", lr, weight_decay)),
         Splits(train, val, Rows(*_read_split(folder, "t10k")), batch_size, seed),
         metric="val/accuracy",
         trainer={"max_epochs": epochs},
     )
 
 
-def _cnn() -> nn.Module:
+def cnn(widths: Sequence[int]) -> nn.Module:
     layers: list[nn.Module] = []
-    for inputs, outputs, stride in ((1, 16, 2), (16, 32, 2), (32, 32, 1), (32, 64, 2), (64, 64, 1)):
+    for inputs, outputs, stride in zip((1, *widths), widths, (2, 2, 1, 2, 1), strict=False):
         convolution = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)]
-    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    head = nn.Linear(widths[-1], 10)
+    network = nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), head)
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 

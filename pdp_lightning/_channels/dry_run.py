@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import math
 import random
+import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, is_dataclass
 from functools import partial
 from typing import Any
@@ -14,77 +16,161 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from pdp_lightning._weights.layers import has_matrix, plain_name
 
 # Convolutions on CUDA use TensorFloat-32 by default, for some channel counts and not for others.
 _CUDA_TOLERANCE = 1e-2
+_DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 
 
 @dataclass
 class Observation:
-    norms: list[tuple[str, float]] = field(default_factory=list)
-    """Of each layer's output, in the order of the calls. Removing zeros leaves them as they are."""
+    norms: dict[str, list[float]] = field(default_factory=dict)
+    """Of each layer's outputs, call by call. Removing zeros leaves them as they are."""
     outputs: list[Tensor] = field(default_factory=list)
     error: Exception | None = None
     place: str = "the inputs"
     """The last layer that was entered."""
 
+    def raise_error(self) -> None:
+        if error := self.error:
+            raise ValueError(
+                f"The model cannot run on example_input: {type(error).__name__}: {error}. Pass "
+                "the argument of its forward, or a tuple or a dict of several, on its device."
+            ) from error
+
 
 class Subject:
     """A private copy of a model, and a way to run it that gives the same result every time."""
 
-    def __init__(self, model: nn.Module, call: Callable[[Any], object], inputs: object) -> None:
-        self.model, self._call, self._inputs = model, call, inputs
+    def __init__(
+        self,
+        model: nn.Module,
+        call: Callable[[Any], object],
+        inputs: object,
+        in_forward: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.model, self._call, self._inputs, self.in_forward = model, call, inputs, in_forward
+        self.modes = [False]
+        """The values of `training` that it can run with."""
         params = [param for param in model.parameters() if param.is_floating_point()]
         self._gpus = list({param.device for param in params if param.is_cuda})
         precision = max((torch.finfo(param.dtype).eps for param in params), default=0)
         self._tolerance = max(math.sqrt(precision), bool(self._gpus) * _CUDA_TOLERANCE)
 
-    def run(self) -> list[Tensor]:
-        with _same_random_state(self._gpus), torch.compiler.set_stance("force_eager"):
-            return list(tensors_in(self._call(copy.deepcopy(self._inputs))))
+    def prepared(self) -> Subject:
+        """Find its modes. Only a step that takes gradients itself gets them, and their memory."""
+        for gradients in (False, True):
+            for param in self.model.parameters():
+                if gradients and param.is_floating_point() and not is_lazy(param):
+                    param.requires_grad_()
+            errors = {training: self.observe(training).error for training in (False, True)}
+            self.modes = [training for training, error in errors.items() if not error]
+            if self.modes and not any("require grad" in str(error) for error in errors.values()):
+                break
+        if not self.modes:
+            raise errors[False] or AssertionError
+        return self
 
-    def observe(self) -> Observation:
+    def run(
+        self, training: bool, around: Callable[[], AbstractContextManager[Any]] = nullcontext
+    ) -> list[Tensor]:
+        self.model.train(training)
+        for module in self.model.modules():
+            if isinstance(module, _NormBase):
+                module.training = False
+        buffers = [(x, x.clone()) for x in self.model.buffers() if training and not is_lazy(x)]
+        # Subclasses of Tensor cannot always copy themselves.
+        inputs = copy.deepcopy(self._inputs, {id(x): _clone(x) for x in tensors_in(self._inputs)})
+        with (
+            _same_random_state(self._gpus),
+            torch.compiler.set_stance("force_eager"),
+            torch.enable_grad(),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")  # Such as checkpointing's, about the lack of gradients.
+            with _NoDropout(), around():
+                outputs = list(tensors_in(self._call(inputs)))
+        for buffer, before in buffers:
+            buffer.data = before
+        return outputs
+
+    def observe(self, training: bool = False) -> Observation:
         seen = Observation()
 
         def enter(name: str, *_: Any) -> None:
             seen.place = name
 
-        def leave(name: str, module: nn.Module, inputs: Any, output: Tensor) -> None:
-            seen.norms.append((name, _norm(output)))
+        def leave(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
+            seen.norms.setdefault(name, []).append(_distance(next(tensors_in(output))))
 
         with ExitStack() as hooks:
             for name, module in self.model.named_modules():
-                if has_matrix(module):
+                if has_matrix(module) or isinstance(module, nn.MultiheadAttention):
                     name = plain_name(name)
                     hooks.enter_context(module.register_forward_pre_hook(partial(enter, name)))
                     hooks.enter_context(module.register_forward_hook(partial(leave, name)))
+                elif isinstance(module, _InstanceNorm) and not module.affine:
+                    hooks.enter_context(module.register_forward_pre_hook(_adopt_width))
             try:
-                seen.outputs = [output.detach() for output in self.run()]
+                seen.outputs = [output.detach() for output in self.run(training)]
             except Exception as error:
+                raise_if_out_of_memory(error)
                 seen.error = error
         return seen
 
     def difference(self, expected: Observation, found: Observation) -> str | None:
         """Where the two runs part, if they do."""
-        for (name, before), (_, after) in zip(expected.norms, found.norms, strict=False):
-            if abs(after - before) > self._tolerance * before:
-                return f"changes what {name} computes"
+        for name, norms in expected.norms.items():
+            for before, after in zip(norms, found.norms.get(name, []), strict=False):
+                if abs(after - before) > self._tolerance * before:
+                    return f"changes what {name} computes"
         if error := found.error or expected.error:
             return f"fails at or after {found.place} ({type(error).__name__}: {error})"
-        pairs = list(zip(expected.outputs, found.outputs, strict=False))
-        if any(a.shape != b.shape for a, b in pairs) or any(
-            _norm(_widest(a) - _widest(b)) > self._tolerance * _norm(a) for a, b in pairs
-        ):
+        if not self.agree(expected.outputs, found.outputs):
             return f"changes the outputs, after {found.place}"
         return None
 
+    def agree(self, expected: list[Tensor], found: list[Tensor]) -> bool:
+        return all(
+            a.shape == b.shape and _distance(a, b) <= self._tolerance * _distance(a)
+            for a, b in zip(expected, found, strict=False)
+        )
 
-@contextmanager
-def with_autograd() -> Iterator[None]:
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+
+class _NoDropout(TorchFunctionMode):
+    """Its masks would depend on the widths. Any such mode also turns off fused transformers."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, args, kwargs = getattr(func, "__name__", ""), list(args), dict(kwargs or {})
+        if "dropout" in name and args and not name.startswith(("native", "_")):
+            return args[0]
+        if "dropout_p" in kwargs:
+            kwargs["dropout_p"] = 0.0
+        elif len(args) > _DROPOUT_PLACES.get(name, len(args)):
+            args[_DROPOUT_PLACES[name]] = 0.0
+        return func(*args, **kwargs)
+
+
+def raise_if_out_of_memory(error: Exception) -> None:
+    """It says nothing about the model, and must not pass for a reason to leave layers dense."""
+    is_ours = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    if is_ours or re.search("out of memory|allocate memory", str(error)):
+        raise error
+
+
+def _adopt_width(norm: Any, inputs: tuple[Tensor, ...]) -> None:
+    """It has no tensor that could tell."""
+    norm.num_features = inputs[0].shape[-norm._get_no_batch_dim()]
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
 @contextmanager
@@ -132,9 +218,12 @@ def tensors_in(value: object) -> Iterator[Tensor]:
         yield from tensors_in(getattr(value, "__dict__", None))
 
 
-def _norm(tensor: Tensor) -> float:
-    return torch.linalg.vector_norm(_widest(tensor).nan_to_num(0, 0, 0)).item()
-
-
-def _widest(tensor: Tensor) -> Tensor:
-    return tensor.detach().cpu().double()  # MPS has no float64.
+def _distance(tensor: Tensor, other: Tensor | None = None) -> float:
+    """From `other`, or from zero. In pieces, as logits can be larger than their model."""
+    sides = [own.detach().flatten().split(2**18) for own in (tensor, other) if own is not None]
+    total = 0.0
+    for pieces in zip(*sides, strict=True):
+        first, *rest = (piece.cpu().double() for piece in pieces)  # MPS has no float64.
+        gaps = first - rest[0] if rest else first
+        total += torch.linalg.vector_norm(gaps.nan_to_num(0, 0, 0)).item() ** 2
+    return math.sqrt(total)

@@ -1,170 +1,133 @@
-"""Reads ties off Torch-Pruning's dependency graph, and rejects those that a mask cannot serve."""
+"""From a recorded run to ties: sets of labels that go together, grouped where they are alike."""
 
 from __future__ import annotations
 
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-import torch_pruning as tp
-from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
-from pdp_lightning._channels.ties import Slices, Tie, Wiring
-from pdp_lightning._weights.layers import has_matrix, input_axis, is_conv1d, plain_name
-
-_MIXING_OPERATIONS = re.compile("attention|softmax|bmm", re.IGNORECASE)
+from pdp_lightning._channels.dry_run import Subject
+from pdp_lightning._channels.labels import FIXED, Node
+from pdp_lightning._channels.recorder import Recorder
+from pdp_lightning._channels.ties import Cost, Slices, Tie, Wiring
+from pdp_lightning._weights.blocks import Array
 
 
-class _Unprunable(Exception):
-    pass
+def find_wiring(subject: Subject) -> Wiring:
+    """Over all of the subject's modes. The costs are those of the first.
 
-
-class _Conv1DChannels(tp.BasePruningFunc):
-    """Tells the graph a Hugging Face Conv1D's widths. The graph is never asked to prune."""
-
-    def prune_out_channels(self, layer: nn.Module, idxs: Any) -> None: ...
-
-    def prune_in_channels(self, layer: nn.Module, idxs: Any) -> None: ...
-
-    def get_out_channels(self, layer: Any) -> int:
-        return layer.weight.shape[1]
-
-    def get_in_channels(self, layer: Any) -> int:
-        return layer.weight.shape[0]
-
-
-class _AxesFromTheFront(TorchFunctionMode):
-    """The graph takes any negative axis of a `cat` for channels, and fails on a KV cache's -2."""
-
-    def __torch_function__(
-        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function is torch.cat and args and (axis := kwargs.get("dim", (*args, 0)[1])) < -1:
-            return torch.cat(args[0], axis + max(part.ndim for part in args[0]))
-        return function(*args, **kwargs)
-
-
-def find_wiring(model: nn.Module, run: Callable[[], list[Tensor]]) -> Wiring:
-    """`run` returns the model's outputs. This leaves the model in evaluation mode."""
-
-    def forward(*_: object) -> list[Tensor]:
-        with _AxesFromTheFront():
-            # The graph marks an output as such only if no layer has produced it directly.
-            return [output.sum() for output in run() if output.requires_grad]
-
-    graph = tp.DependencyGraph().build_dependency(
-        model,
-        None,
-        forward_fn=forward,
-        customized_pruners={type(m): _Conv1DChannels() for m in model.modules() if is_conv1d(m)},
-        verbose=False,
-    )
-    reader, wiring, seen = _Reader(model, graph), Wiring(), set()
-    for module in model.modules():
-        is_root = has_matrix(module) and not _is_depthwise(module)
-        if module in seen or not is_root or module not in graph.module2node:
-            continue
-        pruner = graph.get_pruner_of_module(module)
-        width = pruner.get_out_channels(module)
-        group = graph.get_pruning_group(module, pruner.prune_out_channels, list(range(width)))
-        producers = [item.dep.target.module for item in group if reader.produces(item)]
-        seen.update(producers)
-        try:
-            wiring.ties.append(reader.tie(group, width))
-        except _Unprunable as reason:
-            wiring.reasons |= {reader.name(layer, "weight"): str(reason) for layer in producers}
+    If both modes run the same products, the subject is left with one, which saves dry runs.
+    """
+    recorder, counted = Recorder(subject.model, subject.in_forward), None
+    for training in subject.modes:
+        recorder.note_outputs(subject.run(training, recorder.recording))
+        counted = counted or list(recorder.products)
+    places = [(node.place, node.macs) for node, _ in recorder.products]
+    if places == 2 * places[: len(counted or ())]:
+        del subject.modes[1:]
+    graph = _Graph(recorder)
+    wiring = graph.wiring()
+    # A loss or a teacher is no part of what is delivered.
+    nodes = [node for node, inside in counted or () if inside] or [n for n, _ in counted or ()]
+    totals: Counter[tuple] = Counter()
+    for node in nodes:
+        totals[node.weight, tuple(map(graph.shares, node.factors))] += node.macs
+    wiring.costs = [Cost(n, weight, list(map(dict, f))) for (weight, f), n in totals.items()]
     return wiring
 
 
-class _Reader:
-    def __init__(self, model: nn.Module, graph: Any) -> None:
-        self._graph = graph
-        self._paths = {module: plain_name(name) for name, module in model.named_modules()}
-        self._owners = Counter(id(p) for m in self._paths for p in m.parameters(recurse=False))
+class _Graph:
+    """A unit is a set of labels that go together. It has the number of its lowest."""
 
-    def name(self, module: nn.Module, attribute: str) -> str:
-        return f"{self._paths[module]}.{attribute}".lstrip(".")
-
-    def produces(self, item: Any) -> bool:
-        """Whether the channels are outputs of this item's layer, and not its inputs."""
-        module = item.dep.target.module
-        return has_matrix(module) and self._graph.is_out_channel_pruning_fn(item.dep.handler)
-
-    def tie(self, group: Any, width: int) -> Tie:
-        nodes = [item.dep.target for item in group]
-        if any(node.type == tp.ops.OPTYPE.OUTPUT for node in nodes):
-            raise _Unprunable(Wiring.OUTPUTS)
-        for node in nodes:
-            self._check(node)
-        found: dict[tuple[bool, str, int], Any] = {}
-        for item in group:
-            module = item.dep.target.module
-            for masked, attribute, axis in self._tensors(item):
-                size = getattr(module, attribute).shape[axis]
-                key = masked, self.name(module, attribute), axis
-                channels = found.setdefault(key, np.full(size, -1))
-                places, roots = np.array(item.idxs), np.array(item.root_idxs)
-                if None in item.root_idxs or not 0 <= places.min() <= places.max() < size:
-                    raise _Unprunable(f"its channels cannot be followed into {key[1]}")
-                before = channels[places]
-                channels[places] = roots
-                if ((before >= 0) & (before != roots) | (channels[places] != roots)).any():
-                    raise _Unprunable(f"several of its channels meet in one of {key[1]}")
-        slices = [(key[0], Slices(*key[1:], at.tolist())) for key, at in found.items()]
-        return Tie(
-            width, *([part for masked, part in slices if masked is kind] for kind in (True, False))
+    def __init__(self, recorder: Recorder) -> None:
+        self._axes, count = recorder.axes, recorder.label_count
+        self._products = [node for node, _ in recorder.products]
+        self._nodes = nodes = _with_ancestors(recorder.ends)
+        pairs = torch.cat([torch.zeros(2, 0).int().cpu(), *(p for n in nodes for p in n.pairs)], 1)
+        self._unit_of = _components(count, *pairs.numpy())
+        self._reasons = {FIXED: "its channels meet a tensor of fixed width"}
+        for labels, reason in (block for node in nodes for block in node.blocked):
+            for unit in np.unique(self._units(labels)).tolist():
+                if self._reasons.get(unit) != Wiring.OUTPUTS:
+                    self._reasons[unit] = reason
+        self._axis_of = np.repeat(
+            np.arange(-1, len(self._axes)), [1, *(len(axis.labels) for axis in self._axes)]
         )
+        # Units are alike if they have as many labels on each axis, and so the same sum of these.
+        marks = np.random.default_rng(0).integers(1, 2**40, len(self._axes) + 1)
+        self._kind_of = np.zeros(count, np.int64)
+        np.add.at(self._kind_of, self._unit_of, marks[self._axis_of])
+        self._kind_of[list(self._reasons)] = 0
+        self._heads = {u for n in nodes for x in n.heads for u in self._units(x).tolist()}
+        self._bypassed = {name for node in nodes for name in node.bypassed}
+        self._tie_of, self._ties = np.full(count, -1), list[Tie]()
 
-    def _check(self, node: Any) -> None:
-        module = node.module
-        if isinstance(module, nn.Parameter):
-            raise _Unprunable("its channels meet a parameter that belongs to no layer")
-        if module not in self._paths:
-            if _MIXING_OPERATIONS.search(type(node.grad_fn).__name__):
-                raise _Unprunable("its channels are mixed by attention, a softmax or a product")
-            return
-        kind, params = type(module).__name__, dict(module.named_parameters(recurse=False))
-        if not (has_matrix(module) or isinstance(module, _NormBase | nn.PReLU)):
-            problem = "which needs all of them"
-        elif isinstance(module, _NormBase) and not module.affine:
-            problem = "which has no scale to mask"
-        elif "weight" not in params:
-            problem = "whose weight is computed"
-        elif any(self._owners[id(param)] > 1 for param in params.values()):
-            problem = "which shares its weight"
-        elif getattr(module, "groups", 1) > 1 and not _is_depthwise(module):
-            problem = "which has groups"
-        else:
-            return
-        raise _Unprunable(f"its channels reach the {kind} {self._paths[module]}, {problem}")
+    def wiring(self) -> Wiring:
+        starts = {node.weight for node in self._nodes if node.starts_channels}
+        called = {node.weight for node in self._products}
+        parents = [parent for node in self._products if node.weight for parent in node.parents]
+        feeding = {node.weight for node in _with_ancestors(parents)}
+        reasons, seen = {}, {0}
+        for axis in (axis for axis in self._axes if axis.masked and axis.name in called):
+            units = np.array(list(dict.fromkeys(self._unit_of[axis.labels].tolist())))
+            kinds = self._kind_of[units]
+            if axis.name not in feeding:
+                reasons[axis.name] = Wiring.OUTPUTS
+                continue
+            blocked = (self._reasons[unit] for unit in units[kinds == 0].tolist())
+            reasons[axis.name] = next(blocked, "its channels can only go all together")
+            for kind in dict.fromkeys(kinds.tolist()):
+                # Numbers are saved under a tie's first layer, so no layer is the first of two.
+                is_free = axis.name in starts and all(x.name != axis.name for x in self._ties)
+                if kind not in seen and is_free and (kinds == kind).sum() > 1:
+                    seen.add(kind)
+                    self._add_tie(axis.name, units[kinds == kind])
+        masked = {part.name for tie in self._ties for part in tie.masked}
+        return Wiring(self._ties, {n: why for n, why in reasons.items() if n not in masked})
 
-    def _tensors(self, item: Any) -> Iterator[tuple[bool, str, int]]:
-        """Whether each of a layer's tensors is masked, its name, and its channels' axis."""
-        module = item.dep.target.module
-        if self.produces(item):
-            axis = 0 if _is_depthwise(module) else 1 - input_axis(module)
-            tensors = [(True, "weight", axis), (True, "bias", 0)]
-        elif has_matrix(module):
-            tensors = [(False, "weight", input_axis(module))]
-        elif isinstance(module, _NormBase):
-            tensors = [(True, "weight", 0), (True, "bias", 0)]
-            tensors += [(False, "running_mean", 0), (False, "running_var", 0)]
-        elif isinstance(module, nn.PReLU) and module.num_parameters > 1:
-            tensors = [(False, "weight", 0)]
-        else:
-            tensors = []
-        return (entry for entry in tensors if getattr(module, entry[1]) is not None)
+    def shares(self, labels: Tensor) -> tuple[tuple[str, float], ...]:
+        """Each tie's share of `labels`."""
+        ties, counts = np.unique(self._tie_of[self._units(labels)], return_counts=True)
+        pairs = zip(ties.tolist(), counts.tolist(), strict=True)
+        return tuple((self._ties[tie].name, n / labels.numel()) for tie, n in pairs if tie >= 0)
+
+    def _add_tie(self, first: str, units: Array) -> None:
+        channel_of = np.full(len(self._unit_of), -1)
+        channel_of[units], self._tie_of[units] = np.arange(len(units)), len(self._ties)
+        axes = [self._axes[n] for n in np.unique(self._axis_of[self._unit_of == units[0]])]
+        masked, readers = (
+            [
+                Slices(axis.name, axis.axis, channel_of[self._unit_of[axis.labels]].tolist())
+                for axis in sorted(axes, key=lambda axis: axis.name != first)
+                if axis.masked == side
+            ]
+            for side in (True, False)
+        )
+        optional = bool(readers) and all(part.name in self._bypassed for part in readers)
+        self._ties.append(Tie(len(units), masked, readers, int(units[0]) in self._heads, optional))
+
+    def _units(self, labels: Tensor) -> Array:
+        return self._unit_of[labels.flatten().numpy()]
 
 
-def _is_depthwise(module: nn.Module) -> bool:
-    return (
-        isinstance(module, _ConvNd)
-        and 1 < module.groups == module.in_channels == module.out_channels
-    )
+def _with_ancestors(nodes: Iterable[Node]) -> Sequence[Node]:
+    found, waiting = dict[Node, None](), list(nodes)
+    while waiting:
+        if (node := waiting.pop()) not in found:
+            found[node] = None
+            waiting += node.parents
+    return list(found)
+
+
+def _components(count: int, first: Array, second: Array) -> Array:
+    """For each of `count` points, the lowest that the edges connect it to."""
+    lowest = np.arange(count)
+    while (apart := lowest[first] != lowest[second]).any():
+        first, second = lowest[first[apart]], lowest[second[apart]]
+        np.minimum.at(lowest, np.maximum(first, second), np.minimum(first, second))
+        while (lowest[lowest] != lowest).any():
+            lowest = lowest[lowest]
+    return lowest

@@ -1,4 +1,4 @@
-"""Gives layers smaller tensors, and keeps their attributes in step."""
+"""Gives layers smaller tensors."""
 
 from __future__ import annotations
 
@@ -9,19 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.conv import _ConvNd
 
+from pdp_lightning._channels.sizes import describe
 from pdp_lightning._channels.ties import Slices, Tie
 from pdp_lightning._weights.blocks import Array
-from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
+from pdp_lightning._weights.layers import plain_name
 
 Removal = Sequence[tuple[Tie, Array]]
 """Ties, each with a flag for every channel that goes."""
-
-
-def is_resizable(module: nn.Module) -> bool:
-    return has_matrix(module) or isinstance(module, _NormBase | nn.PReLU)
 
 
 class Anatomy:
@@ -61,6 +56,7 @@ class Anatomy:
         return tensors
 
     def replace(self, tensors: Mapping[str, Tensor]) -> None:
+        before: dict[nn.Module, torch.Size] = {}
         for name, tensor in tensors.items():
             module, attribute = self.place(name)
             old = getattr(module, attribute)
@@ -70,16 +66,29 @@ class Anatomy:
                 tensor = nn.Parameter(tensor, old.requires_grad)
             setattr(module, attribute, tensor)
             if attribute == "weight" and tensor.shape != old.shape:
-                _describe(module)
+                before[module] = old.shape
+        describe(list(dict.fromkeys(self._modules.values())), before)
 
     @contextmanager
     def trying(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
-        before = {name: self[name].detach() for name in tensors}
-        self.replace(tensors)
+        before = [
+            (
+                module,
+                type(module),
+                dict(vars(module)),
+                dict(module._parameters),
+                dict(module._buffers),
+            )
+            for module in self._modules.values()
+        ]
         try:
+            self.replace(tensors)
             yield
         finally:
-            self.replace(before)
+            for module, kind, attributes, parameters, buffers in before:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    module.__class__ = kind
+                    vars(module).update(attributes, _parameters=parameters, _buffers=buffers)
 
 
 def _places(removal: Removal, with_readers: bool) -> dict[tuple[str, int], Array]:
@@ -93,21 +102,3 @@ def _places(removal: Removal, with_readers: bool) -> dict[tuple[str, int], Array
 
 def _indices(flags: Array, like: Tensor) -> Tensor:
     return torch.from_numpy(np.flatnonzero(flags)).to(like.device)
-
-
-def _describe(module: Any) -> None:
-    """Bring a layer's sizes into line with its weight."""
-    shape = module.weight.shape
-    if isinstance(module, _NormBase):
-        module.num_features = shape[0]
-    elif isinstance(module, nn.PReLU):
-        module.num_parameters = shape[0]
-    elif isinstance(module, nn.Linear):
-        module.out_features, module.in_features = shape
-    elif not isinstance(module, _ConvNd):
-        module.nx, module.nf = shape
-    elif module.in_channels == module.out_channels == module.groups > 1:
-        module.in_channels = module.out_channels = module.groups = shape[0]
-    else:
-        axis = input_axis(module)
-        module.in_channels, module.out_channels = shape[axis], shape[1 - axis]

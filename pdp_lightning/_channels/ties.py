@@ -16,36 +16,73 @@ class Slices(NamedTuple):
 
 
 class Tie(NamedTuple):
-    """Channels that run through several layers, and can only be removed from all of them."""
+    """Channels that run through several layers, and can only be removed from all of them.
+
+    A "channel" can be several rows: an attention head, or a group of a convolution.
+    """
 
     width: int
     masked: list[Slices]
     """The weights and biases that are zero in a pruned channel. The first is a matrix."""
     readers: list[Slices]
     """What goes with a removed channel but needs no mask, such as the next layer's inputs."""
+    is_heads: bool = False
+    optional: bool = False
+    """Whether all can go, as they make up a sublayer beside a residual connection."""
+    storable: list[int] | None = None
+    """The widths that the model's Hugging Face config can describe, if that is not all."""
+
+    @property
+    def name(self) -> str:
+        return self.masked[0].name
+
+
+class Cost(NamedTuple):
+    """The multiply-accumulates of some operations of the dense model."""
+
+    macs: int
+    weight: str | None
+    factors: list[dict[str, float]]
+    """The sides of the product. For each, the share of it that each tie makes up."""
+
+
+class Request(NamedTuple):
+    """What a method needs of a trace."""
+
+    argument: str
+    """The one that asks for it."""
+    channels: bool
+    heads: bool
+    budget: bool
 
 
 @dataclass
 class Wiring:
     OUTPUTS: ClassVar[str] = "its channels are the model's outputs"
     UNSEEN: ClassVar[str] = "not called as a linear or convolution layer of its own"
+    NO_HEADS: ClassVar[str] = "it has no attention heads"
+    FIXED_HEADS: ClassVar[str] = "removing a dead head"
 
     ties: list[Tie] = field(default_factory=list)
     reasons: dict[str, str] = field(default_factory=dict)
     """Why the other matrices keep their channels."""
+    costs: list[Cost] = field(default_factory=list)
 
     def reject(self, tie: Tie, reason: str) -> None:
         self.ties.remove(tie)
         self.reasons |= dict.fromkeys((part.name for part in tie.masked), reason)
 
     def state(self) -> dict[str, Any]:
-        ties = [[tie.width, *([list(s) for s in side] for side in tie[1:])] for tie in self.ties]
-        return {"ties": ties, "reasons": self.reasons}
+        ties = [
+            [width, [list(part) for part in masked], [list(part) for part in readers], *rest]
+            for width, masked, readers, *rest in self.ties
+        ]
+        return {"ties": ties, "reasons": self.reasons, "costs": [list(x) for x in self.costs]}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Wiring:
         ties = [
-            Tie(width, [Slices(*part) for part in masked], [Slices(*part) for part in readers])
-            for width, masked, readers in state["ties"]
+            Tie(width, [Slices(*x) for x in masked], [Slices(*x) for x in readers], *rest)
+            for width, masked, readers, *rest in state["ties"]
         ]
-        return cls(ties, dict(state["reasons"]))
+        return cls(ties, dict(state["reasons"]), [Cost(*x) for x in state.get("costs", [])])

@@ -3,56 +3,70 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from pdp_lightning._channels.dry_run import Subject, call, copy_of, with_autograd
+from pdp_lightning._channels.configs import is_incidental, storable_widths
+from pdp_lightning._channels.dry_run import Subject, call, copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.surgery import Anatomy
-from pdp_lightning._channels.ties import Tie, Wiring
+from pdp_lightning._channels.ties import Request, Tie, Wiring
+from pdp_lightning._weights.layers import is_linear
 from pdp_lightning._weights.shards import is_sharded
 
 # An odd share, so that channels which only seem independent do not pass by symmetry.
 _TRIED_SHARE = 0.37
+# A trial copies its ties' weights: at most this share of the model's, unless they are few.
+_COPIED_SHARE, _FEW_BYTES = 1 / 4, 2**27
 
 
-def trace_forward(model: nn.Module, example_input: object) -> Wiring:
+def trace_forward(model: nn.Module, example_input: object, request: Request) -> Wiring:
     if example_input is None:
         raise ValueError(
-            'pattern="channel" traces the model. Give Pruner(example_input=...): the argument of '
-            "its forward, or a tuple or a dict of several."
+            f"{request.argument} traces the model. Give example_input=...: the argument "
+            "of its forward, or a tuple or a dict of several."
         )
-
-    def subject() -> Subject:
-        bare = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-        twin = copy_of(bare, stand_ins(bare))
-        return Subject(twin, lambda inputs: call(twin, inputs), example_input)
-
-    return trace(model, subject, "forward")
+    bare = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    return trace(model, lambda: twin_of(bare, example_input), "forward", request)
 
 
-def trace(model: nn.Module, copy_to_trace: Callable[[], Subject], traced: str) -> Wiring:
+def twin_of(model: nn.Module, example_input: object) -> Subject:
+    twin = copy_of(model, stand_ins(model))
+    return Subject(twin, lambda inputs: call(twin, inputs), example_input)
+
+
+def trace(
+    model: nn.Module, copy_to_trace: Callable[[], Subject], traced: str, request: Request
+) -> Wiring:
     """The model and the random state stay as they are."""
+    advice = "use sparsity= with single weights, an N:M or a block pattern, which needs no tracing"
     if any(is_sharded(param) for param in model.parameters()):
         raise ValueError(
-            'pattern="channel" does not support FSDP2, as a sharded model cannot be traced. '
-            "Use DDP, or an N:M or block pattern."
+            f"{request.argument} does not support FSDP2, as a sharded model cannot be "
+            f"traced. Use DDP, or {advice}."
         )
-    with with_autograd():
+    with torch.inference_mode(False):
         try:
-            subject = copy_to_trace()
-            wiring = find_wiring(subject.model, subject.run)
+            wiring = find_wiring(subject := copy_to_trace().prepared())
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise ValueError(
-                f'pattern="channel" traces {traced} on a copy of the model, in evaluation '
-                f"mode, and that failed: {type(error).__name__}: {error}. Make both possible, or "
-                "use an N:M or block pattern, which needs no tracing."
+                f"{request.argument} traces {traced} on a copy of the model, and that "
+                f"failed: {type(error).__name__}: {error}. Make both possible, or {advice}."
             ) from error
-        _sift(subject, wiring, list(wiring.ties))
+        anatomy = Anatomy(subject.model)
+        for tie in list(wiring.ties):
+            if tie.is_heads and not request.heads:
+                wiring.reject(tie, 'its channels are heads, which macs= or pattern="head" prunes')
+            elif not (tie.is_heads or request.channels):
+                wiring.reject(tie, Wiring.NO_HEADS)
+            elif request.budget and is_incidental(anatomy, tie):
+                wiring.reject(tie, "no Hugging Face config could describe it with fewer channels")
+        _verify(subject, wiring, may_empty=request.budget)
     return wiring
 
 
@@ -61,30 +75,64 @@ def stand_ins(model: nn.Module) -> dict[int, object]:
     return {id(param): _stand_in(param) for param in model.parameters()}
 
 
-def _sift(subject: Subject, wiring: Wiring, ties: Sequence[Tie]) -> None:
-    """Reject the ties whose channels cannot be removed. If all pass together, that is one trial."""
+def can_be_emptied(anatomy: Anatomy, tie: Tie) -> bool:
+    """torch has no convolution without channels."""
+    owners = (anatomy.place(part.name)[0] for part in tie.masked + tie.readers)
+    return tie.optional and all(
+        is_linear(owner) or isinstance(owner, nn.MultiheadAttention) for owner in owners
+    )
+
+
+def _verify(subject: Subject, wiring: Wiring, may_empty: bool) -> None:
+    anatomy = Anatomy(subject.model)
+    for tie, difference in list(_failures(subject, wiring.ties, _TRIED_SHARE)):
+        start = Wiring.FIXED_HEADS if tie.is_heads else "removing a dead channel"
+        wiring.reject(tie, f"{start} {difference}")
+    hopeful = [tie for tie in wiring.ties if may_empty and can_be_emptied(anatomy, tie)]
+    failed = [tie for tie, _ in _failures(subject, hopeful, 1)]
+    wiring.ties = [
+        tie._replace(
+            optional=tie in hopeful and tie not in failed, storable=storable_widths(anatomy, tie)
+        )
+        for tie in wiring.ties
+    ]
+
+
+def _failures(subject: Subject, ties: Sequence[Tie], share: float) -> Iterator[tuple[Tie, str]]:
+    """The ties that cannot lose this share of their channels. Many can pass in one trial."""
     if not ties:
         return
-    anatomy, generator = Anatomy(subject.model), np.random.default_rng(0)
-    counts = [min(tie.width - 1, max(1, int(_TRIED_SHARE * tie.width))) for tie in ties]
-    removal = [(t, generator.permutation(t.width) < n) for t, n in zip(ties, counts, strict=True)]
-    with anatomy.trying(anatomy.zeroed(removal)):
-        expected = subject.observe()
-    with anatomy.trying(anatomy.without(removal)):
-        difference = subject.difference(expected, subject.observe())
-    if difference and len(ties) == 1:
-        wiring.reject(ties[0], f"removing a dead channel {difference}")
-    elif difference:
-        _sift(subject, wiring, ties[: len(ties) // 2])
-        _sift(subject, wiring, ties[len(ties) // 2 :])
+    anatomy = Anatomy(subject.model)
+    copied = sum(anatomy[n].nbytes for n in {x.name for t in ties for x in t.masked + t.readers})
+    room = max(_COPIED_SHARE * sum(p.nbytes for p in subject.model.parameters()), _FEW_BYTES)
+    if len(ties) == 1 or copied <= room:
+        if not (difference := _trial(subject, anatomy, ties, share)):
+            return
+        if len(ties) == 1:
+            yield ties[0], difference
+            return
+    yield from _failures(subject, ties[: len(ties) // 2], share)
+    yield from _failures(subject, ties[len(ties) // 2 :], share)
+
+
+def _trial(subject: Subject, anatomy: Anatomy, ties: Sequence[Tie], share: float) -> str | None:
+    order = np.random.default_rng(0).permutation
+    removal = [(tie, order(tie.width) < max(1, int(share * tie.width))) for tie in ties]
+    for training in subject.modes:
+        with anatomy.trying(anatomy.zeroed(removal)):
+            expected = subject.observe(training)
+        with anatomy.trying(anatomy.without(removal)):
+            if difference := subject.difference(expected, subject.observe(training)):
+                return difference
+    return None
 
 
 def _stand_in(param: nn.Parameter) -> nn.Parameter:
-    """Tracing needs gradients, and a layer initialized to zero would hide a wrong tie."""
+    """It needs no gradient. A layer that is initialized to zero would hide a wrong tie."""
     if is_lazy(param):
         return copy.deepcopy(param)
     values = param.detach()
     if values.is_floating_point() and not values.any():
         noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
         values = noise.div_(10).to(values)
-    return nn.Parameter(values, values.is_floating_point())
+    return nn.Parameter(values, requires_grad=False)

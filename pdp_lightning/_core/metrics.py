@@ -22,6 +22,8 @@ def measure(engine: Engine, model_size: int, by_layer: bool) -> dict[str, float]
     }
     if engine.method.targeted:
         metrics["pruning/target"] = engine.allocation.share(engine.fraction)
+    if engine.macs is not None:
+        metrics["pruning/macs"] = engine.macs
     columns = {
         "sparsity": zeros / engine.sizes,
         "flips": regrown + dropped,

@@ -22,7 +22,6 @@ from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock, Plan
 from pdp_lightning._patterns.scope import Scope
-from pdp_lightning._patterns.spec import Channel
 from pdp_lightning._weights.blocks import Array, Block
 from pdp_lightning._weights.shards import is_sharded, local, reshard
 
@@ -41,7 +40,7 @@ class Pruner:
         method: Such as `PDP(0.9)`.
         steps: How many optimizer steps the run has. Without it, give the phases in steps.
         steps_per_epoch: For phases in epochs.
-        example_input: To trace channels: the model's argument, or a tuple or a dict of several.
+        example_input: For channels, heads or `macs`: the model's argument, or a tuple or dict.
         record: A folder for the flip record, which `pdp report` reads.
     """
 
@@ -76,10 +75,10 @@ class Pruner:
         if record:
             self._folder = lambda: Path(record).expanduser()
         self._plan(origin=0)  # Phases that do not fit fail here, and not at the first step.
-        if isinstance(method.unit, Channel):
+        if method.tracing:
             from pdp_lightning._channels.tracing import trace_forward
 
-            self._roster.wiring = trace_forward(model, example_input)
+            self._roster.wiring = trace_forward(model, example_input, method.tracing)
 
     def before_forward(self) -> None:
         """Put the effective weights into the model. With accumulation, once is enough."""
@@ -215,7 +214,7 @@ class Pruner:
         self._roster.restore(state)
         inventory = self._roster.inventory
         stored.check_hyperparameters(state, self._hyperparameters)
-        stored.check_layers(state, inventory.candidates + inventory.vectors)
+        stored.check_layers(state, inventory.candidates + inventory.followers)
         clock, plan = Clock(**state["clock"]), Plan(**state["plan"])
         warnings.compare_lengths(clock, self._clock, plan)
         if "edited" in state:

@@ -12,7 +12,7 @@ from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.scope import Scope
-from pdp_lightning._patterns.spec import NOfM, Tile
+from pdp_lightning._patterns.spec import Channel, NOfM, Tile
 from pdp_lightning._weights.layers import (
     EXCLUDED,
     Layer,
@@ -100,12 +100,12 @@ class Roster:
     def survivors(self, layers: Iterable[Layer]) -> set[str]:
         """Look at the model again. Returns those of the run's `layers` that go on as they are."""
         self._take_inventory(strict=False)
-        now = {x.name: x.param for x in self.inventory.matrices + self.inventory.vectors}
+        now = {x.name: x.param for x in self.inventory.matrices + self.inventory.followers}
         modules, survivors = set(self._structure.modules), set()
         for layer in layers:
             if now.get(layer.name) is layer.param:
                 survivors.add(layer.name)
-            elif self.wiring:
+            elif isinstance(self._method.unit, Channel):
                 raise ValueError(
                     f"{layer.name} was replaced or removed, after its channels were traced. "
                     "Change the model before pruning starts, or name that layer in `exclude`."
@@ -125,7 +125,7 @@ class Roster:
         layers = [layer for layer in candidates if layer not in self.idle]
         if isinstance(unit, NOfM | Tile):
             scope = Scope.of_shapes(unit, layers)
-        elif self.wiring:
+        elif self.wiring and isinstance(unit, Channel):
             scope = Scope.of_channels(self.wiring, layers, self.inventory, optimizers)
         else:
             scope = Scope(layers)
@@ -136,7 +136,7 @@ class Roster:
                 + ("Choose another pattern. Or: " if scope.unfit else "")
                 + "Unfreeze a layer, loosen `exclude`, or name the weights to prune in `include`."
             )
-        self.unfit = scope.unfit
+        self.unfit, scope.costs = scope.unfit, self.wiring.costs if self.wiring else []
         return scope
 
     def _idle(self, layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:

@@ -12,6 +12,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from pdp_lightning._engine.engine import Engine
+from pdp_lightning._patterns.budget import Budget
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.layers import Inventory, Layer
 
@@ -40,9 +41,15 @@ def print_plan(engine: Engine, inventory: Inventory, idle: dict[Layer, str], dip
         epoch = (
             f" (epoch {max(plan.ramp_end - 1, 0) // clock.per_epoch})" if clock.per_epoch else ""
         )
+        allocation = engine.allocation
+        units = f"{allocation.sizes.sum():,} prunable {engine.chooser.units}"
+        target = (
+            f"{allocation.macs:.2%} of {allocation.costs.dense:,} multiply-accumulates, by {units}"
+            if isinstance(allocation, Budget)
+            else f"{allocation.share(1):.2%} of {units}"
+        )
         notes = [
-            f"Target: {engine.allocation.share(1):.2%} of {engine.allocation.sizes.sum():,} "
-            f"prunable {engine.chooser.units}. The ramp starts at step {plan.ramp_start:,} and "
+            f"Target: {target}. The ramp starts at step {plan.ramp_start:,} and "
             f"reaches it at step {plan.ramp_end:,}{total}{epoch}."
         ]
     else:
@@ -65,6 +72,8 @@ def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
     table.add_section()
     add("prunable weights", _size(engine.layers), int(zeros.sum()))
     add("all weights", inventory.size, int(zeros.sum()))
+    if engine.macs is not None:
+        table.caption = f"{engine.macs:.2%} of the multiply-accumulates are left."
     rich.get_console().print(table)
 
 

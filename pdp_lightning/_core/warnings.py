@@ -10,6 +10,7 @@ from pdp_lightning._core.roster import NO_GRADIENT, Roster, listed
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock, Plan
+from pdp_lightning._patterns.budget import LOWEST
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import EXCLUDED, Layer
 
@@ -19,6 +20,8 @@ _PRUNED_BEFORE = 0.05
 
 def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[str]) -> None:
     news = {x: why for x, why in unfit.items() if x.name not in known and why != Wiring.OUTPUTS}
+    if method.tracing and method.tracing.heads:  # The plan lists what merely has no units.
+        news = {x: why for x, why in news.items() if why.startswith(Wiring.FIXED_HEADS)}
     if news:
         warn(f'pattern="{method.pattern}" leaves dense: {listed(news)}.')
 
@@ -108,6 +111,12 @@ def warn_if_off_target(engine: Engine) -> None:
         return
     elif zeros > masked:
         warn(f"{found}, not the {masked:,} asked for: some kept weights are zero of themselves.")
+    elif engine.macs is not None and engine.method.macs:
+        if engine.macs < LOWEST * engine.method.macs:
+            warn(
+                f"The model has {engine.macs:.2%} of its operations left, well below "
+                f"macs={engine.method.macs}, as its units are too coarse to come closer."
+            )
     elif allocation.total < allocation.requested:
         warn(
             f"{found}. That is {allocation.total:,} {engine.chooser.units}, not the "
@@ -116,8 +125,10 @@ def warn_if_off_target(engine: Engine) -> None:
 
 
 def warn_cut_short(engine: Engine, event: str, zeros: int) -> None:
+    reached, due = f"{zeros / engine.sizes.sum():.2%} sparsity", engine.allocation.share(1)
+    if engine.method.macs:
+        reached, due = f"{engine.macs:.2%} of its operations", engine.method.macs
     warn(
-        f"Training {event} at step {engine.position:,} with the model at "
-        f"{zeros / engine.sizes.sum():.2%} sparsity, short of the {engine.allocation.share(1):.2%} "
-        f"due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish pruning."
+        f"Training {event} at step {engine.position:,} with the model at {reached}, short of the "
+        f"{due:.2%} due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish pruning."
     )

@@ -14,6 +14,7 @@ from pdp_lightning._engine.swapping import Swapper, View
 from pdp_lightning._methods.method import LayerLearner, Method
 from pdp_lightning._methods.schedule import CURVES, Clock, Plan
 from pdp_lightning._patterns.allocation import Allocation
+from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.chooser import Choice
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.selection import diverged
@@ -39,6 +40,7 @@ class Engine:
         self.formulas = Formulas(method, scope, optimizers)
         self.storage, self.chooser = self.formulas.storage, self.formulas.chooser
         self.swapper = Swapper(self.formulas)
+        self._costs = scope.costs
         self.layers, self.sizes, self.shards = scope.layers, self.storage.sizes, self.storage.shards
 
         self.position = 0
@@ -54,6 +56,14 @@ class Engine:
     @property
     def allocation(self) -> Allocation:
         return self.chooser.allocation
+
+    @property
+    def macs(self) -> float | None:
+        """The share of the operations that is left, under a budget."""
+        allocation = self.allocation
+        return (
+            allocation.costs.share(allocation.current) if isinstance(allocation, Budget) else None
+        )
 
     @property
     def at_target(self) -> bool:
@@ -155,7 +165,8 @@ class Engine:
             held = self.shards.total(counts.cpu().numpy())
         self.pruned = held.copy()
         sparsity = method.sparsity if method.targeted else held.sum() / self.sizes.sum()
-        self.chooser.allocate(method.allocation or "global", sparsity, method.round_to, held)
+        goal = sparsity if method.macs is None else Demand(method.macs, self._costs)
+        self.chooser.allocate(method.allocation or "global", goal, method.round_to, held)
 
     def prepare(self) -> None:
         self.formulas.prepare(self.thresholds, self.plan.anneal_progress(self.position))
@@ -169,6 +180,8 @@ class Engine:
         method, chooser = self.method, self.chooser
         if method.allocation == "global_once" and self.position >= self.plan.ramp_start:
             chooser.fix_ratios()
+        if method.macs is not None and self.position >= self.plan.anneal_end:
+            chooser.fix_ratios()  # The rest of the run trains one shape.
         fraction = CURVES[method.schedule](self.plan.ramp_progress(self.position))
         if not due:
             if method.reads_cut:

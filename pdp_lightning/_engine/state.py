@@ -19,9 +19,10 @@ def capture(engine: Engine) -> State:
     storage = engine.storage
     for block in engine.swapper.holding(View.STORED):
         storage.store(block)
-    quotas = np.zeros((2, len(engine.layers)), np.int64)
-    quotas[:, engine.chooser.roots] = engine.allocation.start, engine.allocation.final
-    arrays = _numbers(engine) | {"start": quotas[0], "final": quotas[1]}
+    arrays = _numbers(engine)
+    for name in engine.allocation.saved:
+        arrays[name] = np.zeros(len(engine.layers), np.int64)
+        arrays[name][engine.chooser.roots] = getattr(engine.allocation, name)
     numbers = [
         dict(zip(arrays, row, strict=True))
         for row in zip(*(x.tolist() for x in arrays.values()), strict=True)
@@ -68,7 +69,7 @@ def restore(engine: Engine, state: State) -> None:
         engine.plan = engine.plan.restarted(engine.position, engine.clock.total)
         engine.fraction = 0.0
     else:  # If layers have left the run, the others' quotas are shared out anew.
-        for name in ("start", "final") if len(saved) == len(state["layers"]) else ("start",):
+        for name in engine.allocation.saved if len(saved) == len(state["layers"]) else ("start",):
             getattr(engine.allocation, name)[:] = [numbers[n][name] for n in chooser.roots.tolist()]
     engine.formulas.adopt_numbers()
     chooser.measure(engine.fraction)

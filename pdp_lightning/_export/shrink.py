@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
-from pdp_lightning._channels.dry_run import Subject, call, copy_of, with_autograd
-from pdp_lightning._channels.surgery import Anatomy, Removal, is_resizable
+from pdp_lightning._channels.configs import fit_configs
+from pdp_lightning._channels.dry_run import Observation, Subject, call, copy_of
+from pdp_lightning._channels.graph import find_wiring
+from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.tracing import can_be_emptied, twin_of
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
 
@@ -17,7 +21,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def shrink(model: Model, example_input: Any) -> Model:
-    """A copy of `model` without its pruned channels, checked to give the same outputs.
+    """A copy of `model` without its pruned channels and heads, checked to give the same outputs.
 
     Args:
         example_input: The argument of `model`, or a tuple or a dict of its arguments.
@@ -25,32 +29,35 @@ def shrink(model: Model, example_input: Any) -> Model:
     Raises:
         ValueError: If no channel can be removed, or if removing them changes what a layer computes.
     """
-    from pdp_lightning._channels.graph import find_wiring
-
-    with with_autograd():
+    with torch.inference_mode(False):
         small = copy_of(model, {})
         modes = {module: module.training for module in small.modules()}
-        frozen = [name for name, param in small.named_parameters() if not param.requires_grad]
-        for param in small.parameters():
-            param.requires_grad_(param.is_floating_point())
-        subject = Subject(small.eval(), lambda inputs: call(small, inputs), example_input)
-        if error := (expected := subject.observe()).error:
-            raise ValueError(
-                f"The model cannot run on example_input: {type(error).__name__}: {error}. Pass "
-                "the argument of its forward, or a tuple or a dict of several, on its device."
-            ) from error
+        trainable = [name for name, param in small.named_parameters() if param.requires_grad]
+        subject = Subject(small, lambda inputs: call(small, inputs), example_input)
+        small.requires_grad_(False)
+        (expected := subject.observe()).raise_error()
         anatomy = Anatomy(small)
-        anatomy.replace(anatomy.without(_removal(small, find_wiring(small, subject.run))))
+        removal = _removal(small, find_wiring(twin_of(small, example_input).prepared()))
+        _spare_last_channels(subject, expected, removal)
+        removal, undescribed = fit_configs(anatomy, removal)
+        anatomy.replace(anatomy.without(removal))
         if difference := subject.difference(expected, subject.observe()):
             raise ValueError(
                 f"Removing the pruned channels {difference}. An operation before it turns zeros "
                 "into other values, mixes channels or fixes their number. Change it, or prune "
                 "again with the layers that feed it in `exclude`."
             )
-    for name in frozen:
-        small.get_parameter(name).requires_grad_(False)
+        for name in trainable:
+            small.get_parameter(name).requires_grad_()
     for module, training in modes.items():
         module.training = training
+    if undescribed:
+        warn(
+            f"No config can describe the shrunk {undescribed[0]}, so from_pretrained will not load "
+            "it. Use save_sparse with load_shrunk, torch.export or ONNX. A config needs equal "
+            "feed-forward widths, and all heads or else head_dim and equal heads. With macs=, "
+            'allocation="uniform" gives those.'
+        )
     return small
 
 
@@ -64,7 +71,7 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     for name in resized:
         full, small = tuple(whole[name].shape), tuple(state_dict[name].shape)
         within = len(full) == len(small) and all(map(int.__ge__, full, small))
-        if not (within and full[2:] == small[2:] and is_resizable(anatomy.place(name)[0])):
+        if not within or sum(map(int.__ne__, full, small)) > 2:
             problems.append(f"{name} has shape {small}, which no shrinking makes of {full}")
     if problems:
         raise ValueError(
@@ -81,7 +88,7 @@ def _removal(model: nn.Module, wiring: Wiring) -> Removal:
     anatomy, removal, reasons = Anatomy(model), [], dict(wiring.reasons)
     for tie in wiring.ties:
         dead = anatomy.dead(tie, tie.masked)
-        dead[0] &= not dead.all()  # A layer needs a channel.
+        dead[0] &= not dead.all() or can_be_emptied(anatomy, tie)
         names = [part.name for part in tie.masked]
         if dead.any():
             removal.append((tie, dead))
@@ -102,6 +109,15 @@ def _removal(model: nn.Module, wiring: Wiring) -> Removal:
     if left:
         warn(left)
     return removal
+
+
+def _spare_last_channels(subject: Subject, expected: Observation, removal: Removal) -> None:
+    """Leave a channel in each sublayer that cannot run without any."""
+    anatomy = Anatomy(subject.model)
+    for tie, gone in removal:
+        if gone.all():
+            with anatomy.trying(anatomy.without([(tie, gone)])):
+                gone[0] = not subject.difference(expected, subject.observe())
 
 
 def _has_zero_channels(module: Any) -> bool:

@@ -91,13 +91,20 @@ def _checksum(header: Mapping[str, str], keys: Iterable[str], read: Callable[[st
 def _check_plain(name: str, tensor: object) -> None:
     if isinstance(tensor, Tensor) and is_sharded(tensor):
         raise ValueError(f"{name} is sharded. Gather a full state dict, and save that.")
-    if not isinstance(tensor, Tensor) or (
-        tensor.layout != torch.strided or tensor.is_quantized or tensor.is_meta
-    ):
+    if "_packed_params" in name or (isinstance(tensor, Tensor) and _is_quantized(tensor)):
+        raise ValueError(
+            f"{name} is quantized, and is not a plain, dense tensor. Store such a model with "
+            "torch.save, or write it with `pdp export --int8`. Or save it before quantizing."
+        )
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise ValueError(
             f"{name} is not a plain, dense tensor with data. Convert it, or pass a state dict "
             "without it and save it apart."
         )
+
+
+def _is_quantized(tensor: Tensor) -> bool:
+    return tensor.is_quantized or type(tensor).__module__.startswith("torchao.")
 
 
 def _encode(tensor: Tensor) -> dict[str, Array]:

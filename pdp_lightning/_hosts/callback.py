@@ -21,7 +21,6 @@ from pdp_lightning._hosts.compatibility import check_trainer
 from pdp_lightning._hosts.fit import Fit
 from pdp_lightning._hosts.packages import Callback, is_a
 from pdp_lightning._methods.method import Method
-from pdp_lightning._patterns.spec import Channel
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.shards import Shards
 
@@ -92,7 +91,7 @@ class PruningCallback(Callback):
         trainer.callbacks = [self, *middle, _AfterOthers(self), *savers]  # type: ignore[attr-defined]
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._saved or not isinstance(self._method.unit, Channel):
+        if self._saved or not self._method.tracing:
             self._start(trainer, None)
 
     def on_before_optimizer_step(
@@ -204,14 +203,14 @@ class PruningCallback(Callback):
         self._saved, self._shards, self._trained = None, self._fit.engine.shards, True
 
     def _start_batch(self, trainer: pl.Trainer, batch: Any) -> None:
-        if self._fit is None and isinstance(self._method.unit, Channel):
+        if self._fit is None and (request := self._method.tracing):
             from pdp_lightning._hosts.step_copy import trace_training_step
 
             # Lazy layers get their channels from the first batch, so the second is traced.
             lazy = any(map(is_lazy, trainer.lightning_module.parameters()))
             if batch is None or (lazy and not trainer.global_step):
                 return
-            self._start(trainer, trace_training_step(trainer, batch))
+            self._start(trainer, trace_training_step(trainer, batch, request))
         if self._fit:
             self._fit.start_batch()
 

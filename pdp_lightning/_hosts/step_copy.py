@@ -11,21 +11,21 @@ import lightning.pytorch as pl
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pdp_lightning._channels.dry_run import Subject, copy_of
-from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
+from pdp_lightning._channels.ties import Request, Wiring
 from pdp_lightning._channels.tracing import stand_ins, trace
 
 
-def trace_training_step(trainer: pl.Trainer, batch: object) -> Wiring:
+def trace_training_step(trainer: pl.Trainer, batch: object, request: Request) -> Wiring:
     """The model, its metrics, the optimizers and the random state stay as they are."""
 
     def subject() -> Subject:
         twin = _InertCopy(trainer)
-        return Subject(twin.model, twin.step, batch)
+        return Subject(twin.model, twin.step, batch, lambda: twin.in_forward)
 
     mixed = "mixed" in trainer.precision
     with nullcontext() if mixed else trainer.precision_plugin.forward_context():
-        wiring = trace(trainer.lightning_module, subject, "training_step")
+        wiring = trace(trainer.lightning_module, subject, "training_step", request)
     return Wiring.restored(trainer.strategy.broadcast(wiring.state()))
 
 
@@ -41,7 +41,7 @@ class _InertCopy:
         substitutes = {id(kept): kept for kept in shared} | stand_ins(original)
         self.model = model = copy_of(original, substitutes)
         self._results: list[object] = []
-        self._forward = model.forward
+        self._forward, self.in_forward = model.forward, False
 
         model.trainer = trainer
         model.forward, model.manual_backward = self._note_outputs, self._note_loss
@@ -56,11 +56,22 @@ class _InertCopy:
         takes_index = len(parameters) > 1 or any(
             p.kind is Parameter.VAR_POSITIONAL for p in parameters
         )
-        result = self.model.training_step(*(batch, 0)[: 1 + takes_index])
+        try:
+            result = self.model.training_step(*(batch, 0)[: 1 + takes_index])
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            # The step may expect more of forward, such as a second head, than evaluation gives.
+            if self.model.training or not self._results or "require grad" in str(error):
+                raise
+            result = None
         return [*self._results, result]
 
     def _note_outputs(self, *args: Any, **kwargs: Any) -> object:
-        self._results.append(outputs := self._forward(*args, **kwargs))
+        outer, self.in_forward = self.in_forward, True
+        try:
+            self._results.append(outputs := self._forward(*args, **kwargs))
+        finally:
+            self.in_forward = outer
         return outputs
 
     def _note_loss(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:

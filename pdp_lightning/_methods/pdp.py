@@ -103,7 +103,8 @@ class PDP(Scored):
             return _Defaults(shares, 1.0 if isinstance(self.unit, NOfM) else 0.3, 0.001)
         # A hot mask lets a little of every pruned weight through. Beyond 90%, those would
         # drown out the few that are kept.
-        hot = min(1.0, round(math.sqrt(10 * (1 - (self.sparsity or 0))), 2) or 0.01)
+        kept = self.macs or 1 - (self.sparsity or 0)
+        hot = min(1.0, round(math.sqrt(10 * kept), 2) or 0.01)
         return _Defaults(shares, hot, round(hot / 20, 4))
 
     @classmethod

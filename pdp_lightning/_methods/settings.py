@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from numbers import Real
 from typing import Any, ClassVar, get_args
 
 from torch import nn
 
+from pdp_lightning._channels.ties import Request
 from pdp_lightning._checks import check_choice, check_ratio
 from pdp_lightning._methods.schedule import CURVES, Curve, Duration, Phases, Shares
 from pdp_lightning._patterns.allocation import AllocationSpec, Rule
-from pdp_lightning._patterns.spec import Channel, NOfM, PatternSpec, Tile, parse_pattern
+from pdp_lightning._patterns.spec import Channel, Head, NOfM, PatternSpec, Tile, parse_pattern
 from pdp_lightning._weights.layers import Selectors, as_selectors
 
 
@@ -27,13 +29,14 @@ class Settings:
 
     Args:
         sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
+        macs: In place of `sparsity`, the share of the multiply-accumulates that the model keeps.
         pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
-            and implies the sparsity; "4x4" is blocks of outputs by inputs; or "channel".
+            and implies the sparsity; "4x4" is blocks of outputs by inputs; "channel"; or "head".
         round_to: With "channel", each layer keeps a multiple of this many.
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
-            By default "global", or "uniform" for channels.
+            By default "global", or "uniform" for channels without `macs`.
         warmup: Dense training before the ramp. By default a share of the run.
         ramp: How long the sparsity takes to reach its target. By default a share of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
@@ -44,6 +47,7 @@ class Settings:
 
     sparsity: float | None = None
     _: KW_ONLY
+    macs: float | None = added(None, before=None)
     pattern: PatternSpec = None
     round_to: int = 1
     allocation: AllocationSpec | None = None
@@ -62,7 +66,9 @@ class Settings:
         self.unit = parse_pattern(self.pattern)
         self.pattern = str(self.unit) if self.unit else None
         if self.allocation is None:
-            self.allocation = "uniform" if isinstance(self.unit, NOfM | Channel) else "global"
+            is_even = isinstance(self.unit, NOfM | Channel) and self.macs is None
+            self.allocation = "uniform" if is_even else "global"
+        self._check_budget()
         self._check_pattern()
         self._check_shared()
         self.complete()
@@ -79,6 +85,14 @@ class Settings:
     def targeted(self) -> bool:
         """False for a method that decides the sparsity itself."""
         return True
+
+    @property
+    def tracing(self) -> Request | None:
+        budget = self.macs is not None
+        if not isinstance(self.unit, Channel):
+            return Request("macs=", False, False, False) if budget else None
+        only_heads = isinstance(self.unit, Head)
+        return Request(f'pattern="{self.unit}"', not only_heads, only_heads or budget, budget)
 
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0, Shares())
@@ -108,7 +122,7 @@ class Settings:
                 check_ratio(f"allocation[{glob!r}]", ratio)
         else:
             check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
-            if self.sparsity is None and self.targeted:
+            if self.sparsity is None and self.macs is None and self.targeted:
                 raise ValueError("Give the fraction of weights to prune, such as sparsity=0.9.")
         check_choice("schedule", self.schedule, CURVES)
         for name in ("include", "exclude"):
@@ -119,6 +133,22 @@ class Settings:
                         f'{name} takes name globs ("encoder.*") and module types (nn.Conv2d), '
                         f"not a {type(selector).__name__} instance."
                     )
+
+    def _check_budget(self) -> None:
+        if self.macs is None:
+            return
+        if isinstance(self.macs, bool) or not isinstance(self.macs, Real) or not 0 < self.macs <= 1:
+            raise ValueError(
+                f"macs={self.macs!r} has to be the share of the operations to keep, such as 0.25."
+            )
+        if self.sparsity is not None or isinstance(self.unit, NOfM):
+            other = "sparsity" if self.sparsity is not None else f'pattern="{self.unit}"'
+            raise ValueError(f"macs and {other} both say how much to prune. Leave out one.")
+        if isinstance(self.allocation, Mapping) or self.allocation == "erk":
+            raise ValueError(
+                'With macs, the layers\' ratios follow from the budget. Use allocation="global", '
+                '"global_once" or "uniform", and spare layers with `exclude`.'
+            )
 
     def _check_pattern(self) -> None:
         unit = self.unit
@@ -147,7 +177,7 @@ class Settings:
             raise ValueError(f"round_to must be a whole number, such as 8, not {self.round_to!r}.")
         if self.round_to > 1 and not isinstance(unit, Channel):
             raise ValueError('round_to counts channels. Leave it out, or add pattern="channel".')
-        if self.round_to > 1 and self.allocation in ("global", "global_once"):
+        if self.round_to > 1 and self.macs is None and self.allocation in ("global", "global_once"):
             raise ValueError('round_to needs fixed ratios. Use allocation="uniform" or a dict.')
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
+from pdp_lightning._channels.ties import Tie
 from pdp_lightning._patterns.selection import Selection
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.layers import Layer
@@ -26,6 +27,7 @@ class Pool(NamedTuple):
 
     size: int
     layers: list[Layer]
+    tie: Tie | None = None
 
 
 class Allocation:
@@ -33,6 +35,9 @@ class Allocation:
 
     Counts include held zeros. The ramp runs from `start` to `final`.
     """
+
+    saved: ClassVar[tuple[str, ...]] = ("start", "final")
+    """The arrays that a checkpoint holds."""
 
     def __init__(
         self,
@@ -87,6 +92,9 @@ class Allocation:
     def share(self, fraction: float) -> float:
         return self.count(fraction) / int(self.sizes.sum())
 
+    def is_whole(self, fraction: float) -> bool:
+        return self.count(fraction) == self.total
+
     def choose(self, fraction: float, select: Select) -> Selection:
         """Rank the shared layers together. One that would pass its cap is pinned to it instead."""
         by_pool, shared_count = self._quotas(fraction)
@@ -116,9 +124,11 @@ class Allocation:
 
     def _quotas(self, fraction: float) -> tuple[Array, int]:
         shared = self.final == SHARED
-        by_pool = np.rint(self.start + fraction * (self.final - self.start)).astype(int)
         first, last = self.start[shared].sum(), self.total - self.final[~shared].sum()
-        return by_pool, round(first + fraction * (last - first))
+        return self._own_quotas(fraction), round(first + fraction * (last - first))
+
+    def _own_quotas(self, fraction: float) -> Array:
+        return np.rint(self.start + fraction * (self.final - self.start)).astype(int)
 
     def _round(self, multiple: int) -> None:
         """Each pool keeps the nearest multiple, or all that it has."""
@@ -136,7 +146,7 @@ class Allocation:
         self.requested = self.total = int(self.final.sum())
 
     def _assign_by_name(self, ratios: Mapping[str, float], pools: Sequence[Pool]) -> None:
-        for index, (size, layers) in enumerate(pools):
+        for index, (size, layers, _) in enumerate(pools):
             named = (glob for glob in ratios if any(layer.matches(glob) for layer in layers))
             ratio = next(map(ratios.get, named), None)
             if ratio is None:

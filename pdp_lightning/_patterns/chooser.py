@@ -4,23 +4,25 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pdp_lightning._patterns.allocation import SHARED, Allocation, AllocationSpec, Pool
+from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.selection import Selection, select, select_below
 from pdp_lightning._weights.blocks import Array, Block
-from pdp_lightning._weights.kernels import PerLayer
+from pdp_lightning._weights.kernels import PerLayer, to_numpy
 from pdp_lightning._weights.storage import Storage
 
 # Below this, 1 / t² would overflow float32, and a soft mask hides nothing of consequence.
 SMALLEST_THRESHOLD = 1e-12
 # The score that formulas see where nothing is pruned, so that they need no case for it.
 _FAR_ABOVE = 1e4
+_SAMPLE = 2**14
 
 
 class Scorer(NamedTuple):
@@ -43,7 +45,7 @@ class Choice(NamedTuple):
 class Chooser:
     """Ranks units within pools. Here a unit is a weight, and a pool is a layer."""
 
-    units: ClassVar[str] = "weights"
+    units = "weights"
 
     def __init__(self, storage: Storage, scorer: Scorer) -> None:
         self.storage, self.kernels, self.scorer = storage, storage.kernels, scorer
@@ -53,10 +55,15 @@ class Chooser:
         self._ranked: Sequence[Block] = storage.blocks
 
     def allocate(
-        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
     ) -> None:
-        """Plan the run, given each layer's held zeros."""
-        self.allocation = Allocation(spec, sparsity, self.pools, held, round_to)
+        """Plan the run towards a sparsity or a budget, given each layer's held zeros."""
+        if isinstance(goal, Demand):
+            ranking = spec == "uniform", self._sample, self.scorer.signed
+            self.allocation: Allocation = Budget(goal, self.pools, held, round_to, *ranking)
+            self.target = 1 - goal.macs
+            return
+        self.allocation = Allocation(spec, goal, self.pools, held, round_to)
         # Rounding the count must not lift a target of 95% over 0.95.
         self.target = (self.allocation.total - 1) / int(self.allocation.sizes.sum())
 
@@ -67,7 +74,7 @@ class Chooser:
 
     def is_whole(self, fraction: float) -> bool:
         """Whether the mask at `fraction` of the ramp meets the target."""
-        return self.allocation.count(fraction) == self.allocation.total
+        return self.allocation.is_whole(fraction)
 
     def measure(self, fraction: float) -> None:
         """Derive from the stored weights what `choose` and the method's formulas need."""
@@ -83,7 +90,7 @@ class Chooser:
         return Choice(lambda block: self._keep(selection, block), thresholds)
 
     def fix_ratios(self) -> None:
-        """The one ranking of "global_once"."""
+        """The one ranking of "global_once", or the last of a budget."""
         if (self.allocation.final == SHARED).all():
             self.measure(1.0)
             self.allocation.fix_ratios(self._select)
@@ -124,6 +131,29 @@ class Chooser:
         scores = self._unit_scores(block, span)
         # Held zeros are pruned already, and stand outside the ranking.
         return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
+
+    def _sample(self) -> list[Array]:
+        """Each pool's scores. Of a large layer, those at fixed places that are spread over it."""
+        parts = [self._score(b, slice(None))[places] for b, (places, _) in self._sampled.items()]
+        scores = to_numpy(torch.cat(parts))
+        pools = np.concatenate([pools for _, pools in self._sampled.values()])
+        free = (scores != np.inf) | (not self.storage.holds_zeros)
+        order = np.flatnonzero(free)[np.argsort(pools[free], kind="stable")]
+        return np.split(scores[order], np.searchsorted(pools[order], range(1, len(self.pools))))
+
+    @cached_property
+    def _sampled(self) -> dict[Block, tuple[Tensor, Array]]:
+        generator, sampled = np.random.default_rng(0), {}
+        for block in self._ranked:
+            places = []
+            for piece, start in zip(block.pieces, block.offsets, strict=False):
+                pool = self.pools[piece.layer]
+                count = piece.size if pool.tie else -(-_SAMPLE * piece.size // pool.size)
+                chosen = generator.choice(piece.size, min(count, piece.size), replace=False)
+                places.append(start + np.sort(chosen))
+            uploaded = self.kernels.upload(np.concatenate(places), torch.int64)
+            sampled[block] = uploaded, np.repeat(block.layers, list(map(len, places)))
+        return sampled
 
     def _select(self, groups: Array, counts: Array) -> Selection:
         return select(self._ranked, self._score, groups, counts, self.kernels, self.storage.shards)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pdp_lightning._patterns.allocation import AllocationSpec
+from pdp_lightning._patterns.budget import Demand
 from pdp_lightning._patterns.chooser import SMALLEST_THRESHOLD, Choice, Chooser, Scorer
 from pdp_lightning._patterns.selection import diverged
 from pdp_lightning._patterns.spec import NOfM
@@ -54,10 +55,10 @@ class NOfMChooser(Chooser):
         self._stretches: dict[Block, list[_Stretch]] = {}
 
     def allocate(
-        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
     ) -> None:
         # Held zeros are the faintest of their groups.
-        super().allocate(spec, sparsity, round_to, np.zeros_like(held))
+        super().allocate(spec, goal, round_to, np.zeros_like(held))
 
     def restart(self, pruned: Array) -> None:
         self.allocation.start = np.minimum(pruned, self.allocation.final)

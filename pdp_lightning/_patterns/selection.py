@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -30,11 +31,19 @@ class Selection:
     higher: dict[Block, Array] = field(default_factory=dict)
     """As in `Ranking`. It saves computing a block's scores a second time."""
 
-    @property
+    @cached_property
     def threshold(self) -> Array:
         """Midway between the two sides of the cut, or 0 where nothing is pruned."""
         nothing = self.cut.values == -np.inf
         return np.where(nothing, 0, np.where(nothing, 0, self.cut.values) + self.first_kept) / 2
+
+    def emptying(self, layers: Array, thresholds: Array) -> Selection:
+        """With the last unit gone from these layers too, and other thresholds."""
+        if layers.any():
+            self.cut = self.cut.replaced(np.where(layers, np.inf, self.cut.values))
+            self.pruned, self.higher = self.pruned + layers, {}
+        self.threshold = thresholds
+        return self
 
     def keep(self, block: Block, score: Score, kernels: Kernels) -> Tensor:
         if block in self.higher and block not in self.ties:

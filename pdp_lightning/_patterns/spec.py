@@ -52,6 +52,12 @@ class Channel:
         return "channel"
 
 
+@dataclass(frozen=True)
+class Head(Channel):
+    def __str__(self) -> str:
+        return "head"
+
+
 Pattern = NOfM | Tile | Channel
 
 
@@ -65,6 +71,8 @@ def parse_pattern(spec: PatternSpec) -> Pattern | None:
         return None
     if text in ("channel", "channels"):
         return Channel()
+    if text in ("head", "heads"):
+        return Head()
     if found := re.fullmatch(r"([1-9]\d*)([:x\N{MULTIPLICATION SIGN}])([1-9]\d*)", text):
         first, second = int(found[1]), int(found[3])
         if found[2] != ":":
@@ -73,7 +81,7 @@ def parse_pattern(spec: PatternSpec) -> Pattern | None:
             return NOfM(first, second)
     raise ValueError(
         f'pattern={spec!r} is no pattern. Give "2:4" (keep 2 of every 4 weights), "4x4" (blocks of '
-        'outputs by inputs) or "channel", or leave it out to prune single weights.'
+        'outputs by inputs), "channel" or "head", or leave it out to prune single weights.'
     )
 
 

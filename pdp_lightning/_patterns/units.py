@@ -16,6 +16,7 @@ from torch import Tensor
 
 from pdp_lightning._channels.ties import Tie
 from pdp_lightning._patterns.allocation import AllocationSpec, Pool
+from pdp_lightning._patterns.budget import Demand
 from pdp_lightning._patterns.chooser import BlockCut, Choice, Chooser, Scorer
 from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.spec import Tile
@@ -34,7 +35,7 @@ class UnitChooser(Chooser, ABC):
         self._pool_of = np.arange(len(storage.matrices))
 
     def allocate(
-        self, spec: AllocationSpec, sparsity: float | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
     ) -> None:
         """A unit is held if all its weights are."""
         storage, counts = self.storage, np.zeros(len(self.pools), np.int64)
@@ -46,7 +47,7 @@ class UnitChooser(Chooser, ABC):
                 _held(block).copy_(self.spread(block, held_units, 0))
             parts = [self.kernels.count(units, _held(units)) for units in self._ranked]
             counts = storage.shards.total(self.kernels.by_layer(self._ranked, parts, len(counts)))
-        super().allocate(spec, sparsity, round_to, counts)
+        super().allocate(spec, goal, round_to, counts)
 
     def measure(self, fraction: float) -> None:
         def terms(block: Block) -> Tensor:
@@ -172,9 +173,9 @@ class TileChooser(UnitChooser):
 class ChannelChooser(UnitChooser):
     """All channels are one block of units, with a piece for each tie."""
 
-    units = "channels"
-
     def __init__(self, storage: Storage, scorer: Scorer, ties: Sequence[Tie]) -> None:
+        heads = [tie.is_heads for tie in ties]
+        self.units = "heads" if all(heads) else "channels" + " and heads" * any(heads)
         starts = np.cumsum([0, *(tie.width for tie in ties)])
         pieces = [Piece(pool, None, (tie.width,)) for pool, tie in enumerate(ties)]
         units = Block(pieces, storage.kernels.upload(np.zeros(starts[-1])), torch.empty(0))
@@ -186,7 +187,7 @@ class ChannelChooser(UnitChooser):
         places: dict[int, Array] = {}
         for pool, (tie, start) in enumerate(zip(ties, starts, strict=False)):
             matrices = [n for part in tie.masked if (n := index[part.name]) < len(storage.matrices)]
-            self.pools.append(Pool(tie.width, [storage.layers[number] for number in matrices]))
+            self.pools.append(Pool(tie.width, [storage.layers[number] for number in matrices], tie))
             self._pool_of[matrices] = pool
             for part in tie.masked:
                 number, channels = index[part.name], np.array(part.channels)

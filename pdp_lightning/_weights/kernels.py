@@ -179,6 +179,9 @@ class PerLayer:
         self._kernels = kernels
         self._tensor = kernels.upload(values, dtype)
 
+    def replaced(self, values: Array) -> PerLayer:
+        return PerLayer(values, self._kernels, self._tensor.dtype)
+
     def over(self, block: Block, span: slice = slice(None)) -> Tensor:
         first = block.pieces[0].layer
         if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():

@@ -53,9 +53,13 @@ def is_conv1d(module: object) -> bool:
     return any(base.__name__ == "Conv1D" for base in type(module).__mro__)
 
 
+def is_linear(module: object) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
 def has_matrix(module: object) -> bool:
     """Whether it is a layer whose one weight maps input channels to output channels."""
-    return isinstance(module, nn.Linear | _ConvNd) or is_conv1d(module)
+    return is_linear(module) or isinstance(module, _ConvNd)
 
 
 def input_axis(module: nn.Module) -> int:
@@ -119,10 +123,17 @@ class Inventory:
     """The other matrices, each with its reason."""
     vectors: list[Layer]
     """Biases, norms and the like."""
+    buffers: list[Layer]
+    """Vectors that are no parameters, as in a frozen BatchNorm."""
 
     @property
     def matrices(self) -> list[Layer]:
         return [*self.candidates, *self.skipped]
+
+    @property
+    def followers(self) -> list[Layer]:
+        """What can be masked along with a channel."""
+        return self.vectors + self.buffers
 
     @property
     def size(self) -> int:
@@ -172,6 +183,11 @@ def take_inventory(
         candidates=[layer for layer, reason in reasons.items() if reason is None],
         skipped={layer: reason for layer, reason in reasons.items() if reason is not None},
         vectors=[layer for layer in everything if layer not in reasons],
+        buffers=[
+            Layer(buffer, [plain_name(name)], [model])  # type: ignore[arg-type]
+            for name, buffer in model.named_buffers()
+            if not is_lazy(buffer) and buffer.ndim == 1
+        ],
     )
 
 

@@ -32,7 +32,9 @@ def test_the_best_of_a_grid_runs_on_all_seeds(capsys):
     Path("r.yaml").write_text(RECIPE + tune)
     printed = refused("compare --recipe r.yaml", capsys)
     assert "magnitude-0.8-seed0 (lr=13) failed: RuntimeError: unlucky" in printed
-    assert "The tuning is unequal, which favours those with more: pdp (4), magnitude (2)." in printed
+    assert (
+        "The tuning is unequal, which favours those with more: pdp (4), magnitude (2)." in printed
+    )
 
     tried = [own for own in runs_of("pdp") if own["config"]["seed"] == 0]
     assert {setting(own) for own in tried} == {(0.1, 1e-4), (0.1, 0.1), (0.3, 1e-4), (0.3, 0.1)}

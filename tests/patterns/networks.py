@@ -3,6 +3,9 @@
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.flop_counter import FlopCounterMode
+
+from pdp_lightning import Method, Pruner
 
 
 def even():
@@ -83,3 +86,25 @@ def assert_at_target(state, pattern):
         assert set(dead(first)) <= set(dead(state[f"net.{name}"]))
     assert dead(state["net.1.weight"]) == dead(first)
     assert dead(state["net.3.bias"]) == dead(second)
+
+
+@torch.no_grad()
+def operations(model, inputs):
+    with FlopCounterMode(display=False) as counter:
+        model(**inputs) if isinstance(inputs, dict) else model(inputs)
+    return counter.get_total_flops()
+
+
+def at_one_stroke(model, inputs, **options):
+    """Magnitude pruning of the weights as they are."""
+    method = Method(warmup=0, ramp=0, **options)
+    Pruner(model, torch.optim.SGD(model.parameters()), method, 1, example_input=inputs).finish()
+    return model.eval()
+
+
+def randomized(model):
+    """With biases and norms that are not the zeros and ones which hide mistakes."""
+    for param in model.parameters():
+        if param.ndim == 1:
+            nn.init.normal_(param, 0.5, 0.2)
+    return model

@@ -28,15 +28,18 @@ def root_mean_square(hidden):
 @pytest.mark.parametrize(
     ("middle", "reason"),
     [
-        (nn.LayerNorm(8), "LayerNorm net.middle, which needs all"),
-        (nn.GroupNorm(2, 8), "GroupNorm net.middle, which needs all"),
+        (nn.LayerNorm(8), "mixed by native_layer_norm in the LayerNorm net.middle"),
+        (nn.GroupNorm(1, 8), "mixed by native_group_norm"),
         (nn.BatchNorm1d(8, affine=False), "no scale to mask"),
         (nn.Softmax(1), "mixed by"),
         (nn.Sigmoid(), "changes what net.head computes"),
-        (root_mean_square, "changes what net.head computes"),
+        (root_mean_square, "mixed by mean in the Between net"),
+        (lambda hidden: hidden * hidden[:, :1], "mixed by slice"),
+        (lambda hidden: hidden * torch.arange(8), "meet a tensor of fixed width at mul"),
+        (lambda hidden: torch.fft.irfft(torch.fft.rfft(hidden)), "mixed by _fft_r2c"),
         (lambda hidden: hidden.view(-1, 2, 4).flip(1).view(-1, 8), "fails at or after net.head"),
         (lambda hidden: hidden + torch.ones(8), "fails at or after net.second"),
-        (weight_norm(nn.Linear(8, 8)), "whose weight is computed"),
+        (weight_norm(nn.Linear(8, 8)), "a weight that is computed or shared"),
     ],
 )
 def test_channels_that_cannot_be_removed_are_named_and_stay(middle, reason):

@@ -1,8 +1,10 @@
 """`pdp inspect` and `pdp export`, on checkpoints of real runs."""
 
+import re
 from argparse import Namespace
 from pathlib import Path
 
+import onnx
 import onnxruntime
 import pytest
 import torch
@@ -12,6 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from pdp_lightning import PDPCallback, load_shrunk, load_sparse
 from tests.patterns.networks import Tangle, even
+from tests.patterns.test_heads import Attends
 from tests.support.commands import pdp, refused
 from tests.support.training import Net, assert_same, fit
 
@@ -61,6 +64,36 @@ def test_a_channel_checkpoint_is_shrunk_and_takes_any_batch(suffix, capsys):
         assert small.state_dict()["net.hidden.weight"].shape == (8, 36)
         outputs = small(INPUTS)
     torch.testing.assert_close(torch.as_tensor(outputs), model(INPUTS))
+
+
+def test_int8_keeps_the_zeros_and_both_sizes_and_latencies_are_printed(capsys):
+    model = train(Wide(64), 0.8)
+    pdp(f"export step=40.ckpt model.onnx --model {__name__}:Wide --int8")
+    printed = capsys.readouterr().out
+    assert re.search(r"in ONNX Runtime, .* [\d.]+ ms before, [\d.]+ ms after", printed)
+    assert re.search(r"Wrote model.onnx: [\d.]+ kB, from 4.6 kB", printed)
+    stored = map(onnx.numpy_helper.to_array, onnx.load("model.onnx").graph.initializer)
+    matrices = {weight.shape: weight for weight in stored if weight.ndim == 2}
+    for weight in (model.net[0].weight.T, model.net[2].weight):
+        assert matrices[weight.shape].dtype == "int8"
+        assert not matrices[weight.shape][(weight == 0).numpy()].any()
+    [outputs] = onnxruntime.InferenceSession("model.onnx").run(None, {"inputs": INPUTS.numpy()})
+    assert (torch.tensor(outputs) - model(INPUTS)).norm() < 0.05 * model(INPUTS).norm()
+
+
+def attending():
+    return Net(Attends)
+
+
+def test_heads_are_removed_too(capsys):
+    model = train(attending(), 0.5, pattern="head")
+    assert "net.attention.in_proj_weight 36x12 432 50.00%" in " ".join(
+        inspect("step=40.ckpt", capsys)
+    )
+    pdp(f"export step=40.ckpt small.pt2 --model {__name__}:attending --input 12")
+    small = torch.export.load("small.pt2").module()
+    assert small.state_dict()["net.attention.in_proj_weight"].shape == (18, 12)
+    torch.testing.assert_close(small(INPUTS), model(INPUTS))
 
 
 def test_a_class_gets_its_hyperparameters_and_gives_its_example():
@@ -128,6 +161,7 @@ def test_files_that_are_refused(command, capsys):
     ("arguments", "words"),
     [
         ("out.zip", "names no format"),
+        ("out.pt2 --int8", "End out.pt2 in .onnx"),
         ("out.onnx", "holds no code"),
         ("out.pt2 --model model.py", "Name it as module:callable"),
         (f"out.pt2 --model {__name__}:tangle", "not from this model"),

@@ -1,0 +1,86 @@
+"""Brings modules' attributes into line with their smaller weights, going by the shapes alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.conv import _ConvNd
+
+from pdp_lightning._channels.attention import NarrowAttention, narrow, recount_heads
+from pdp_lightning._channels.rules import keeps_groups_whole
+from pdp_lightning._weights.layers import input_axis, is_conv1d, is_linear
+
+
+class Removed(nn.Module):
+    """In place of a linear layer that has lost all its inputs or outputs. It multiplies nothing."""
+
+    out_features: int
+    bias: Tensor | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        zeros = inputs.new_zeros(*inputs.shape[:-1], self.out_features)
+        return zeros + self.bias if self.bias is not None and len(self.bias) else zeros
+
+    def extra_repr(self) -> str:
+        return f"out_features={self.out_features}"
+
+
+def describe(modules: Sequence[Any], before: Mapping[nn.Module, torch.Size]) -> None:
+    """`before` has the former shape of each `weight` that was replaced."""
+    stand_in_widths: dict[nn.Module, int] = {}
+    for module in modules:
+        layers = {name: layer for name, layer in module.named_children() if is_linear(layer)}
+        widths = {
+            name: (before.get(layer, layer.weight.shape)[axis], layer.weight.shape[axis])
+            for name, layer in layers.items()
+            for axis in [1 - input_axis(layer)]
+        }
+        if isinstance(module, nn.MultiheadAttention) and module.out_proj in before:
+            narrow(module)
+        elif share := recount_heads(module, widths):
+            stand_in_widths |= {layers[name]: int(share * widths[name][0]) for name in layers}
+    for module, shape in before.items():
+        if is_linear(module) and not module.weight.numel():  # type: ignore[operator]
+            _remove(module, stand_in_widths.get(module, 0))
+        else:
+            _describe_layer(module, shape)
+    keep_from_fused_kernels(modules, lambda layer: isinstance(layer, Removed | NarrowAttention))
+
+
+def keep_from_fused_kernels(modules: Iterable[Any], is_ours: Callable[[nn.Module], bool]) -> None:
+    """torch's fused transformers read their layers' weights, and would bypass layers of ours."""
+    for module in modules:
+        is_stack = isinstance(module, nn.TransformerEncoder)
+        is_fused = is_stack or isinstance(module, nn.TransformerEncoderLayer)
+        if is_fused and any(map(is_ours, module.modules())):
+            setattr(module, "use_nested_tensor" if is_stack else "activation_relu_or_gelu", False)
+
+
+def _remove(layer: Any, stand_in_width: int) -> None:
+    layer.out_features = layer.weight.shape[1 - input_axis(layer)] or stand_in_width
+    layer.__class__ = Removed
+
+
+def _describe_layer(module: Any, before: torch.Size) -> None:
+    shape = module.weight.shape
+    if isinstance(module, _NormBase):
+        module.num_features = shape[0]
+    elif isinstance(module, nn.GroupNorm):
+        module.num_channels, module.num_groups = shape[0], module.num_groups * shape[0] // before[0]
+    elif isinstance(module, nn.PReLU):
+        module.num_parameters = shape[0]
+    elif isinstance(module, nn.Embedding):
+        module.embedding_dim = shape[1]
+    elif isinstance(module, nn.Linear):
+        module.out_features, module.in_features = shape
+    elif is_conv1d(module):
+        module.nx, module.nf = shape
+    elif isinstance(module, _ConvNd):
+        if keeps_groups_whole(module.groups, before[1], module.transposed):
+            module.groups = module.groups * shape[0] // before[0]
+        sides = shape[0], shape[1] * module.groups
+        module.out_channels, module.in_channels = sides[::-1] if module.transposed else sides

@@ -1,0 +1,188 @@
+"""Pruning to a share of the operations. Units compete by their worth per operation saved."""
+
+from __future__ import annotations
+
+import math
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from pdp_lightning._channels.ties import Cost
+from pdp_lightning._patterns.allocation import SHARED, Allocation, Pool, Select
+from pdp_lightning._patterns.costs import CostModel
+from pdp_lightning._patterns.selection import Selection, diverged
+from pdp_lightning._weights.blocks import Array
+
+# Of the budget. The aim leaves room for inputs of other lengths than the traced ones.
+_AIM, LOWEST = 0.98, 0.9
+_MOST_STEPS = 2048
+_FIRST_TO_LAST = 4  # Channels' prices depend on their neighbours' widths, so they are iterated.
+LAMP = os.environ.get("LAMP", "1")
+
+
+class Demand(NamedTuple):
+    macs: float
+    costs: Sequence[Cost]
+
+
+class Budget(Allocation):
+    """A pool gives up its units in steps, lowest scores first. The cheapest steps are taken.
+
+    With `uniform`, pools of one size step together, and all keep about the same share.
+    """
+
+    saved = ("start", "final", "current")
+
+    def __init__(
+        self,
+        demand: Demand,
+        pools: Sequence[Pool],
+        held: Array,
+        round_to: int,
+        uniform: bool,
+        scores: Callable[[], list[Array]],
+        signed: bool,
+    ) -> None:
+        """`scores` gives each pool's, or an even sample of them, without those that are held."""
+        self.sizes = np.array([pool.size for pool in pools])
+        self.held, self.start, self.current = held, held.copy(), held.copy()
+        self.final = np.full(len(pools), SHARED)
+        self.macs, self.costs = demand.macs, CostModel(demand.costs, pools)
+        self._uniform, self._scores, self._signed = uniform, scores, signed
+        self._rounds = _FIRST_TO_LAST if pools[0].tie and not uniform else 1
+
+        stops = [_stops(*own, round_to, uniform) for own in zip(pools, held, strict=True)]
+        for free in np.flatnonzero(self.costs.prices(held) == 0):
+            stops[free] = stops[free][:1]
+        keys = [
+            (x.tobytes(), bool(p.tie and p.tie.is_heads)) for x, p in zip(stops, pools, strict=True)
+        ]
+        self._leader = np.array([keys.index(key) if uniform else n for n, key in enumerate(keys)])
+        self._stops = [own if n == self._leader[n] else own[:1] for n, own in enumerate(stops)]
+        lengths = np.array([len(own) for own in self._stops])
+        self._all_stops, self._first_stop = np.concatenate(self._stops), lengths.cumsum() - lengths
+        self._pool_of_step = np.repeat(np.arange(len(pools)), lengths - 1)
+
+        self._least = self.costs.share(self._after(self._pool_of_step))
+        if self._least > self.macs:
+            digits = 2 - math.floor(math.log10(self._least))
+            raise ValueError(
+                f"macs={self.macs} cannot be met. The least that can is "
+                f"macs={math.ceil(self._least * 10**digits) / 10**digits}, as the other "
+                "operations belong to layers that are excluded, frozen or cannot take the pattern. "
+                "Raise macs, or let more be pruned."
+            )
+
+    def share(self, fraction: float) -> float:
+        """How many units go depends on their scores, so this is that of the last mask."""
+        return float(self.current.sum() / self.sizes.sum())
+
+    def is_whole(self, fraction: float) -> bool:
+        return self.costs.share(self.current) <= self.macs
+
+    def choose(self, fraction: float, select: Select) -> Selection:
+        if (self.final == SHARED).any():
+            counts, aims = self._plan(fraction)
+        else:
+            counts, aims = self._own_quotas(fraction), None
+        # A selection needs a kept unit, which also tells how high an emptied pool's scores reach.
+        emptied = (counts == self.sizes) & (counts > self.held)
+        selection = select(np.arange(len(counts)), counts - emptied - self.held)
+        lowest, highest = selection.cut.values, selection.first_kept
+        if aims is None:
+            thresholds = np.where(emptied, 2 * highest, selection.threshold)
+        else:  # One price for all, so that a mask does not jump as its pool loses its first unit.
+            thresholds = np.where(
+                emptied, np.maximum(aims, highest), np.clip(aims, lowest, highest)
+            )
+        self.current = counts
+        return selection.emptying(emptied, thresholds)
+
+    def fix_ratios(self, select: Select) -> None:
+        self.final = self._plan(1.0)[0]
+
+    def _plan(self, fraction: float) -> tuple[Array, Array | None]:
+        """Each pool's pruned units, and the score at which one would just pay for itself."""
+        first = self.costs.share(self.start)
+        limit = self.macs + (1 - fraction) * (first - self.macs)
+        if first <= limit:
+            return self.start, None
+        if self._uniform:
+            pairs = zip(self._stops, self.sizes, strict=True)
+            worth = np.concatenate([(own[1:] + own[:-1]) / size for own, size in pairs])
+            return self._walk(worth, limit)[0], None
+        scores, values = self._values()
+        counts = self.held
+        for _ in range(self._rounds):
+            prices = np.maximum(self.costs.prices(counts), 1e-30)
+            worth = values / prices[self._pool_of_step]
+            counts, price = self._walk(worth, limit)
+        if self._signed:
+            return counts, None
+        # The next step of each pool, or its last.
+        steps = np.array(
+            [
+                min(np.searchsorted(x, n), len(x) - 2)
+                for x, n in zip(self._stops, counts, strict=True)
+            ]
+        )
+        places = np.maximum(0, self._first_stop - np.arange(len(counts)) + steps)
+        aims = scores[places] * np.sqrt(price / np.maximum(worth[places], 1e-300))
+        return counts, np.where(steps < 0, 0, aims)
+
+    def _values(self) -> tuple[Array, Array]:
+        """For each step, the typical score of its units, and what one of them is worth."""
+        scores, values = [], []
+        for sample, stops, size in zip(self._scores(), self._stops, self.sizes, strict=True):
+            if not np.isfinite(sample).all():
+                raise diverged()
+            terms = np.sort(sample.astype(float)) ** (1 if self._signed else 2)
+            sums = np.concatenate([[0], terms.cumsum()]) * (size - stops[0]) / max(len(terms), 1)
+            below = np.interp(stops, np.linspace(stops[0], size, len(sums)), sums)
+            scores.append(means := np.diff(below) / np.diff(stops))
+            if not self._signed and LAMP == "1":
+                means = means / np.maximum(sums[-1] - below[:-1], 1e-300)
+            values.append(np.maximum.accumulate(means))
+        return np.sqrt(np.abs(np.concatenate(scores))), np.concatenate(values)
+
+    def _walk(self, worth: Array, limit: float) -> tuple[Array, float]:
+        """Take steps until the cost is just under `limit`. Also returns the last one's worth."""
+        order, aim, best = np.argsort(worth, kind="stable"), max(_AIM * limit, self._least), []
+        while True:
+            pools = self._pool_of_step[order]
+
+            def cost(steps: int, pools: Array = pools) -> float:
+                return self.costs.share(self._after(pools[:steps]))
+
+            steps = bisect_left(range(len(pools) + 1), True, key=lambda n: cost(n) <= aim)
+            if steps > len(pools):
+                steps = len(pools)
+            elif cost(steps) < LOWEST * limit and steps and cost(steps - 1) <= limit:
+                steps -= 1
+            if (found := cost(steps)) <= limit:
+                best.append((found, self._after(pools[:steps]), worth[order[max(steps - 1, 0)]]))
+            if found >= LOWEST * limit or not steps:
+                return max(best, key=lambda own: own[0])[1:]
+            # The last step was too large. Its pool stops short of it, and the others go on.
+            order = order[(pools != pools[steps - 1]) | (np.arange(len(pools)) < steps - 1)]
+
+    def _after(self, pools: Array) -> Array:
+        """The pruned units after one step for each entry of `pools`."""
+        taken = np.bincount(pools, minlength=len(self.sizes))
+        return self._all_stops[self._first_stop + taken][self._leader]
+
+
+def _stops(pool: Pool, held: int, round_to: int, uniform: bool) -> Array:
+    """The counts that a pool can have pruned, rising from `held`."""
+    if not (tie := pool.tie):
+        kept = np.geomspace(1, max(1, pool.size - held), _MOST_STEPS // 2).astype(int)
+        kept = np.append(kept, np.linspace(1, pool.size, _MOST_STEPS // 2).astype(int))
+    elif uniform and tie.storable:
+        kept = np.array(tie.storable)
+    else:
+        multiple = 1 if tie.is_heads else round_to
+        kept = np.arange(0 if tie.optional and not uniform else multiple, pool.size, multiple)
+    return np.unique(np.maximum(held, pool.size - np.append(kept, pool.size)))

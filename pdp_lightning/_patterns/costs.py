@@ -1,0 +1,50 @@
+"""A model's multiply-accumulates, as a function of how many units each pool has lost."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pdp_lightning._channels.ties import Cost
+from pdp_lightning._patterns.allocation import Pool
+from pdp_lightning._weights.blocks import Array
+
+
+class CostModel:
+    """Each cost is its dense one, times the share that is left of either side of its product."""
+
+    def __init__(self, costs: Sequence[Cost], pools: Sequence[Pool]) -> None:
+        self._sizes = np.array([pool.size for pool in pools])
+        self.dense = sum(cost.macs for cost in costs)
+        if not self.dense:
+            raise ValueError(
+                "macs= needs operations that torch's FlopCounterMode counts, and this model has "
+                "none. Use sparsity= instead."
+            )
+        self._shares = np.array([cost.macs / self.dense for cost in costs])
+        self._has_weight = np.array([cost.weight is not None for cost in costs])
+        self._sides = np.zeros((2, len(costs), len(pools)))
+        ties = {pool.tie.name: number for number, pool in enumerate(pools) if pool.tie}
+        layers = {name: n for n, pool in enumerate(pools) for name in pool.layers[0].names}
+        for row, cost in enumerate(costs):
+            if not ties and cost.weight in layers:
+                self._sides[0, row, layers[cost.weight]] = 1
+            for side, factor in enumerate(cost.factors):
+                for name in factor.keys() & ties.keys():
+                    self._sides[side, row, ties[name]] = factor[name]
+
+    def share(self, pruned: Array) -> float:
+        """Of the dense model's."""
+        return float(self._shares @ self._left(pruned).prod(0))
+
+    def prices(self, pruned: Array) -> Array:
+        """What one more unit of each pool would save."""
+        other_sides = self._shares * self._left(pruned)[::-1]
+        return np.einsum("sc,scp->p", other_sides, self._sides) / self._sizes
+
+    def _left(self, pruned: Array) -> Array:
+        # Attention that has lost all its heads still runs one of zeros.
+        counts = np.stack([pruned, np.minimum(pruned, self._sizes - 1)], 1)
+        gone = self._sides @ (counts / self._sizes[:, None])
+        return np.maximum(0, 1 - np.where(self._has_weight, gone[..., 0], gone[..., 1]))
