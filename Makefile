@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples gpu-check results tables test test-oldest lint
+.PHONY: compare bench examples gpu-check results speed survey tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -29,8 +29,17 @@ results: $(VENV)/installed
 	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
 	$(MAKE) tables
 
+# Goes on where it stopped. ARGS can name a data folder.
+speed: $(VENV)/installed
+	$(BIN)/python -m pdp_lightning.experiments.speed.study experiments/published/speed.json build/speed $(ARGS)
+	$(MAKE) tables
+
+survey: .venv-examples/installed
+	cd .venv-examples && bin/python -m pdp_lightning.experiments.bench.survey ../experiments/published/survey.json
+	$(MAKE) tables
+
 tables: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/results.md docs/performance.md
+	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/*.md
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

@@ -1,7 +1,8 @@
 """Regenerates the tables of a Markdown page from the results in a folder.
 
 A table stands between `<!-- KIND RECIPE ... -->` and `<!-- end -->`, and shows the runs that
-those bundled recipes ask for with today's defaults. Run as `python -m ... FOLDER PAGE...`.
+those bundled recipes ask for with today's defaults, or a file of `_FILES`.
+Run as `python -m ... FOLDER PAGE...`.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -30,8 +32,11 @@ Study = tuple[Recipe, Summary]
 
 def regenerate(page: str, folder: Path) -> str:
     def table(block: re.Match[str]) -> str:
-        if block[2] == "gpu":
-            return f"{block[1]}{_gpu_check(folder / 'gpu-check.json')}{block[4]}"
+        if block[2] in _FILES:
+            name, show = _FILES[block[2]]
+            if not (path := folder / name).exists():
+                return f"{block[1]}Not run yet.\n{block[4]}"
+            return f"{block[1]}{show(json.loads(path.read_text('utf-8')))}{block[4]}"
         recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
         studies = [(recipe, Summary(collect(all_runs(recipe)), recipe.split)) for recipe in recipes]
         if not all(summary.results for _, summary in studies):
@@ -101,13 +106,55 @@ def _regrowth(study: Study) -> str:
     return _markdown(["method", *(f"to {10 * tenth}%" for tenth in range(1, 11))], rows)
 
 
-def _gpu_check(path: Path) -> str:
-    """What `make gpu-check` has written."""
-    if not path.exists():
-        return "Not run yet.\n"
-    found = json.loads(path.read_text("utf-8"))
+def _gpu_check(found: Any) -> str:
     rows = ([check["name"], check["status"], check["detail"]] for check in found["checks"])
     return f"{found['environment']}.\n\n{_markdown(['check', 'status', 'result'], rows)}"
+
+
+def _survey(found: Any) -> str:
+    headers = ["model", "from", "prunable %", "trace s", "shrunk to %", "difference"]
+    rows = (
+        [
+            *(model["name"], model["library"], f"{100 * model['prunable']:.1f}"),
+            *(
+                f"{model['seconds']:.1f}",
+                f"{100 * model['macs']:.1f}",
+                f"{model['difference']:.0e}",
+            ),
+        ]
+        for model in found["models"]
+    )
+    return f"torch {found['torch']}, {found['threads']} threads.\n\n{_markdown(headers, rows)}"
+
+
+def _speed(found: Any) -> str:
+    """A row for each way and budget, over the seeds."""
+    cells = defaultdict(list)
+    for run in found["runs"]:
+        cells[run["task"], run["way"], run["macs"]].append(run)
+    groups = defaultdict(list)
+    for (task, way, _), runs in cells.items():
+        dense = np.mean([run["fp32"]["ms"] for run in cells[task, "dense", 1]])
+        row = [
+            task,
+            way.replace("_", "-"),
+            f"{100 * np.mean([x['measured_macs'] for x in runs]):.1f}",
+        ]
+        for kind in ("fp32", "int8"):
+            scores, ms = np.array([[x[kind]["accuracy"], x[kind]["ms"]] for x in runs]).T
+            accuracy = f"{100 * scores.mean():.2f} ± {100 * scores.std(ddof=1):.2f}"
+            row += [accuracy, f"{dense / ms.mean():.1f}"]
+        groups[task].append(row)
+    headers = [
+        "task",
+        "way",
+        "MACs %",
+        "accuracy %",
+        "speed-up",
+        "with int8: accuracy %",
+        "speed-up",
+    ]
+    return f"{found['environment']}.\n\n{Table(headers, list(groups.values())).markdown()}"
 
 
 def _missing(study: Study) -> str:
@@ -119,6 +166,11 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(headers, [list(rows)]).markdown()
 
 
+_FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "gpu": ("gpu-check.json", _gpu_check),
+    "survey": ("survey.json", _survey),
+    "speed": ("speed.json", _speed),
+}
 _KINDS: dict[str, Callable[..., str]] = {
     "details": _details,
     "scores": _scores,

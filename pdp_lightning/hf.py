@@ -106,6 +106,7 @@ class _Run(Pruner):
             record=record,
         )
         self._roster.replicated = args.world_size > 1
+        self._roster.agree_on(self._roster.wiring)
         if saved := optimizer.param_groups[0].pop(_STATE_KEY, None):
             self._resume(saved)
         else:

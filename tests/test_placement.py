@@ -118,6 +118,18 @@ def test_a_step_reads_from_the_device_a_few_times_however_many_layers(name, patt
     assert 0 < reads[0] == reads[1] <= MOST_READS
 
 
+@pytest.mark.parametrize("placement", ["cuda"], indirect=True)
+@pytest.mark.parametrize("pattern", [None, "channel"])
+def test_a_budget_reads_its_scores_once_more(pattern, placement):
+    for layers in (2, 12):
+        method = PDP(macs=0.4, pattern=pattern, warmup=0, ramp=3, anneal=1)
+        run = Run(method, layers, steps=10_000, record="flips").step()
+        placement.reads = 0
+        run.step()
+        assert 0 < placement.reads <= MOST_READS + 1
+        assert 0.36 <= run.step(3).pruner.metrics()["pruning/macs"] <= 0.4
+
+
 def test_deterministic_algorithms_count_by_sorting_and_find_the_same(use_kernels, accelerator):
     use_kernels(Kernels, 100)
     expected = Run(PDP(0.5), device=accelerator, record="a").step(6)

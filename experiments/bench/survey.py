@@ -86,7 +86,8 @@ def survey(model: nn.Module, example: Any) -> dict[str, float]:
     pruner = Pruner(model, optimizer, method, steps=1, example_input=example)
     seconds = time.perf_counter() - started
     pruner.finish()
-    assert (wiring := pruner._roster.wiring) is not None
+    wiring = pruner._roster.wiring
+    assert wiring is not None
     ties = {tie.name for tie in wiring.ties}
     reached = [cost for cost in wiring.costs if any(side.keys() & ties for side in cost.factors)]
     (dense, before), (small, after) = (
@@ -108,7 +109,7 @@ def _run(model: nn.Module, example: Any) -> tuple[torch.Tensor, int]:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "No config can describe")
+    warnings.filterwarnings("ignore", "No config can describe|The model has .* zeros")
     rows = []
     for title, library, build in _architectures():
         if not sys.argv[2:] or title in sys.argv[2:]:

@@ -100,7 +100,8 @@ def _latencies(runs: Sequence[Callable[[], object]], place: str) -> str:
     before, after = median_seconds(runs, _PATIENCE_SECONDS)
     return (
         f"Latency of the example in {place}, on {torch.get_num_threads()} threads: "
-        f"{1000 * before:.3g} ms before, {1000 * after:.3g} ms after, {before / after:.1f} times as fast."
+        f"{1000 * before:.3g} ms before, {1000 * after:.3g} ms after, "
+        f"{before / after:.1f} times as fast."
     )
 
 

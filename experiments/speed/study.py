@@ -41,19 +41,22 @@ class Row(NamedTuple):
 
 def rows() -> Iterator[Row]:
     for task, budgets, round_to, dense_share in (
-        ("minilm", (0.33, 0.15), 16, 0.0),
-        ("fashion-mnist", (0.33, 0.15), 8, 0.5),
+        ("minilm", (0.3, 0.15), 16, 0.5),
+        ("fashion-mnist", (0.3, 0.15), 4, 0.25),
     ):
         yield Row(task, "dense", 1, {})
         for macs in budgets:
-            yield Row(task, "pdp", macs, {"round_to": round_to})
-            yield Row(task, "smaller", macs, {})
-            yield Row(task, "torch_pruning", macs, {"dense_share": dense_share})
+            options = {"round_to": round_to}  # Kernels are far slower on odd widths.
+            yield Row(task, "pdp", macs, options)
+            yield Row(task, "smaller", macs, options)
+            yield Row(task, "torch_pruning", macs, options | {"dense_share": dense_share})
 
 
 def build(name: str, seed: int, data_dir: Path | None) -> Task:
     pl.seed_everything(seed, verbose=False)
-    return find_task(name).build(seed=seed, data_dir=data_dir)
+    task = find_task(name).build(seed=seed, data_dir=data_dir)
+    task.trainer["precision"] = "bf16-mixed" if name == "minilm" else "32-true"
+    return task
 
 
 def train(row: Row, seed: int, folder: Path, data_dir: Path | None) -> None:

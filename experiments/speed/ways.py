@@ -29,33 +29,35 @@ def pdp(task: Task, macs: float, **options: Any) -> nn.Module:
     return shrink(_trained(task, callback), example_of(task))
 
 
-def smaller(task: Task, macs: float) -> nn.Module:
+def smaller(task: Task, macs: float, round_to: int) -> nn.Module:
     """A narrower CNN, or the first layers of a transformer, with a narrower feed-forward part."""
     network: Any = task.model.network
 
     def narrower(ratio: float) -> nn.Module:
-        return cnn([max(1, round((1 - ratio) * width)) for width in WIDTHS])
+        return cnn([round_to * max(1, round((1 - ratio) * n / round_to)) for n in WIDTHS])
 
     def shallower(ratio: float) -> nn.Module:
         twin = copy.deepcopy(network)
         layers = twin.base_model.encoder.layer
         del layers[max(1, round(macs * len(layers))) :]
-        return _one_shot(twin, example_of(task), ratio, heads=False)
+        return _one_shot(twin, example_of(task), ratio, round_to, heads=False)
 
     build = shallower if hasattr(network, "config") else narrower
     task.model.network = _within(macs, build, task)
     return _trained(task)
 
 
-def torch_pruning(task: Task, macs: float, dense_share: float = 0.5) -> nn.Module:
+def torch_pruning(task: Task, macs: float, round_to: int, dense_share: float) -> nn.Module:
     """Dense for a share of the epochs, pruned by group magnitude, and fine-tuned for the rest."""
     epochs = task.trainer["max_epochs"]
     if first := round(dense_share * epochs):
         _trained(task, max_epochs=first)
     network, example = task.model.get_submodule("network"), example_of(task)
-    task.model.network = _within(
-        macs, lambda ratio: _one_shot(copy.deepcopy(network), example, ratio, heads=True), task
-    )
+
+    def pruned(ratio: float) -> nn.Module:
+        return _one_shot(copy.deepcopy(network), example, ratio, round_to, heads=True)
+
+    task.model.network = _within(macs, pruned, task)
     return _trained(task, max_epochs=epochs - first)
 
 
@@ -97,7 +99,7 @@ def _within(macs: float, build: Callable[[float], nn.Module], task: Task) -> nn.
     return build(_RATIOS[place])
 
 
-def _one_shot(network: Any, example: Any, ratio: float, heads: bool) -> nn.Module:
+def _one_shot(network: Any, example: Any, ratio: float, round_to: int, heads: bool) -> nn.Module:
     import torch_pruning as tp
 
     modules = dict(network.named_modules())
@@ -110,6 +112,7 @@ def _one_shot(network: Any, example: Any, ratio: float, heads: bool) -> nn.Modul
         example,
         importance=tp.importance.GroupMagnitudeImportance(p=2),
         pruning_ratio=ratio,
+        round_to=round_to,
         ignored_layers=[module for name, module in linear.items() if not name.endswith(inner)],
         num_heads={x: m.num_attention_heads for m in attention for x in (m.query, m.key, m.value)},
         prune_num_heads=True,

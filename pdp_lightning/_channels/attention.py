@@ -69,7 +69,7 @@ class NarrowAttention(nn.MultiheadAttention):
         inputs = [x.transpose(0, 1) if steps_first else x for x in (query, key, value)]
         if self.num_heads:
             mask = self._mask(inputs[0], key_padding_mask, attn_mask)
-            mixed, weights = self._attend(*self._heads(inputs), mask, need_weights)
+            mixed, weights = self._attend(self._heads(inputs), mask, need_weights)
             mixed = mixed.transpose(-3, -2).flatten(-2)
         else:
             mixed, weights = inputs[0][..., :0], None
@@ -100,9 +100,9 @@ class NarrowAttention(nn.MultiheadAttention):
         return sum(masks[1:], masks[0]) if masks else None
 
     def _attend(
-        self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, need_weights: bool
+        self, heads: list[Tensor], mask: Tensor | None, need_weights: bool
     ) -> tuple[Tensor, Tensor | None]:
-        dropout = self.dropout * self.training
+        (query, key, value), dropout = heads, self.dropout * self.training
         if not need_weights:
             return F.scaled_dot_product_attention(query, key, value, mask, dropout), None
         scores = query @ key.mT / math.sqrt(self.head_dim)

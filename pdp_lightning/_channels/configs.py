@@ -70,7 +70,7 @@ def _owner(anatomy: Anatomy, tie: Tie) -> Any:
 
 
 def _changes(config: Any, removal: Removal) -> dict[str, int]:
-    changes = {}
+    changes: dict[str, int] = {}
     for tie, gone in removal:
         kept = int((~gone).sum())
         if tie.is_heads:

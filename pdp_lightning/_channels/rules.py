@@ -38,6 +38,7 @@ class Call:
 
 def follow(call: Call) -> list[Value]:
     """The values of the first outputs."""
+    rule: Callable[[Call], list[Value]]
     if "scaled_dot_product" in call.name:
         rule = _attention
     elif "batch_norm" in call.name:

@@ -78,7 +78,7 @@ class Pruner:
         if method.tracing:
             from pdp_lightning._channels.tracing import trace_forward
 
-            self._roster.wiring = trace_forward(model, example_input, method.tracing)
+            self._roster.agree_on(trace_forward(model, example_input, method.tracing))
 
     def before_forward(self) -> None:
         """Put the effective weights into the model. With accumulation, once is enough."""

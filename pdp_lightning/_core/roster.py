@@ -60,6 +60,13 @@ class Roster:
         self.stop_watching()
         self._take_inventory(strict=False)
 
+    def agree_on(self, wiring: Wiring | None) -> None:
+        """The first rank's counts, as the ranks' batches may differ in length."""
+        agreed = [wiring]
+        if wiring and self.replicated:
+            dist.broadcast_object_list(agreed)
+        self.wiring = agreed[0]
+
     def watch(self) -> None:
         if self.on_trial and self._usage is None and (custom := self._custom_layers()):
             self._usage = Usage(custom)

@@ -130,5 +130,6 @@ def warn_cut_short(engine: Engine, event: str, zeros: int) -> None:
         reached, due = f"{engine.macs:.2%} of its operations", engine.method.macs
     warn(
         f"Training {event} at step {engine.position:,} with the model at {reached}, short of the "
-        f"{due:.2%} due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish pruning."
+        f"{due:.2%} due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish "
+        "pruning."
     )

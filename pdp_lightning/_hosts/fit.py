@@ -45,7 +45,7 @@ class Fit(Pruner):
         self._monitors, self._averaged = Monitors(trainer), averaging.is_averaged(trainer)
         self._reporter = Reporter(trainer, saved["steps"] if saved else trainer.global_step)
         self._folder = partial(self._reporter.folder, record) if record else None
-        self._roster.wiring = wiring
+        self._roster.agree_on(wiring)
         self._evaluating = self._has_stepped = False
         self._unseen_steps = 0
 

@@ -25,8 +25,7 @@ def trace_training_step(trainer: pl.Trainer, batch: object, request: Request) ->
 
     mixed = "mixed" in trainer.precision
     with nullcontext() if mixed else trainer.precision_plugin.forward_context():
-        wiring = trace(trainer.lightning_module, subject, "training_step", request)
-    return Wiring.restored(trainer.strategy.broadcast(wiring.state()))
+        return trace(trainer.lightning_module, subject, "training_step", request)
 
 
 class _InertCopy:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,9 +17,8 @@ from pdp_lightning._weights.blocks import Array
 
 # Of the budget. The aim leaves room for inputs of other lengths than the traced ones.
 _AIM, LOWEST = 0.98, 0.9
-_MOST_STEPS = 2048
-_FIRST_TO_LAST = 4  # Channels' prices depend on their neighbours' widths, so they are iterated.
-LAMP = os.environ.get("LAMP", "1")
+_STEPS = 512  # A layer of weights or blocks has this many equal ones, and as many that shrink.
+_ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices are iterated.
 
 
 class Demand(NamedTuple):
@@ -52,7 +50,7 @@ class Budget(Allocation):
         self.final = np.full(len(pools), SHARED)
         self.macs, self.costs = demand.macs, CostModel(demand.costs, pools)
         self._uniform, self._scores, self._signed = uniform, scores, signed
-        self._rounds = _FIRST_TO_LAST if pools[0].tie and not uniform else 1
+        self._rounds = _ROUNDS if pools[0].tie and not uniform else 1
 
         stops = [_stops(*own, round_to, uniform) for own in zip(pools, held, strict=True)]
         for free in np.flatnonzero(self.costs.prices(held) == 0):
@@ -122,16 +120,14 @@ class Budget(Allocation):
             counts, price = self._walk(worth, limit)
         if self._signed:
             return counts, None
-        # The next step of each pool, or its last.
-        steps = np.array(
-            [
-                min(np.searchsorted(x, n), len(x) - 2)
-                for x, n in zip(self._stops, counts, strict=True)
-            ]
-        )
-        places = np.maximum(0, self._first_stop - np.arange(len(counts)) + steps)
-        aims = scores[places] * np.sqrt(price / np.maximum(worth[places], 1e-300))
-        return counts, np.where(steps < 0, 0, aims)
+        break_even = scores * np.sqrt(price / np.maximum(worth, 1e-300))
+        return counts, self._at_next_step(break_even, counts)
+
+    def _at_next_step(self, per_step: Array, counts: Array) -> Array:
+        """For each pool, the entry of the step that it would take next, or else of its last."""
+        by_pool = np.split(per_step, np.cumsum([len(own) - 1 for own in self._stops])[:-1])
+        pools = zip(by_pool, self._stops, counts, strict=True)
+        return np.array([x[: own.searchsorted(n) + 1][-1:].sum() for x, own, n in pools])
 
     def _values(self) -> tuple[Array, Array]:
         """For each step, the typical score of its units, and what one of them is worth."""
@@ -143,7 +139,7 @@ class Budget(Allocation):
             sums = np.concatenate([[0], terms.cumsum()]) * (size - stops[0]) / max(len(terms), 1)
             below = np.interp(stops, np.linspace(stops[0], size, len(sums)), sums)
             scores.append(means := np.diff(below) / np.diff(stops))
-            if not self._signed and LAMP == "1":
+            if not self._signed:  # As a share of what the pool has left, so that scales cancel.
                 means = means / np.maximum(sums[-1] - below[:-1], 1e-300)
             values.append(np.maximum.accumulate(means))
         return np.sqrt(np.abs(np.concatenate(scores))), np.concatenate(values)
@@ -178,8 +174,8 @@ class Budget(Allocation):
 def _stops(pool: Pool, held: int, round_to: int, uniform: bool) -> Array:
     """The counts that a pool can have pruned, rising from `held`."""
     if not (tie := pool.tie):
-        kept = np.geomspace(1, max(1, pool.size - held), _MOST_STEPS // 2).astype(int)
-        kept = np.append(kept, np.linspace(1, pool.size, _MOST_STEPS // 2).astype(int))
+        kept = np.geomspace(1, max(1, pool.size - held), _STEPS).astype(int)
+        kept = np.append(kept, np.linspace(1, pool.size, _STEPS).astype(int))
     elif uniform and tie.storable:
         kept = np.array(tie.storable)
     else:
