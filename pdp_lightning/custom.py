@@ -31,6 +31,7 @@ class CustomCallback(PruningCallback):
         self,
         sparsity: float | None = None,
         *,
+        macs: float | None = None,
         pattern: PatternSpec = None,
         allocation: AllocationSpec | None = "global",
         warmup: Duration | None = None,
@@ -43,6 +44,7 @@ class CustomCallback(PruningCallback):
     ) -> None:
         method = _Formulas(
             sparsity,
+            macs=macs,
             pattern=pattern,
             allocation=None if allocation == "global" else allocation,
             warmup=warmup,

@@ -65,6 +65,16 @@ def test_the_shrunk_resnet_is_the_one_of_half_the_width(capsys, monkeypatch):
     assert (printed.count("11,689,512"), printed.count(f"{narrow:,}")) == (3, 1)
 
 
+def test_the_sparse_kernels_are_timed_on_a_pruned_model(capsys, monkeypatch):
+    title, model, _ = first = next(inference.unstructured(0.9))
+    assert [(model[n].weight == 0).float().mean() for n in (0, 2)] == [pytest.approx(0.9)] * 2
+    monkeypatch.setattr(report, "unstructured", lambda _: [first])
+    monkeypatch.setattr(report, "to_sparse_cpu", lambda model, _: model)
+    monkeypatch.setattr(report, "median_seconds", lambda calls, patience: [0.03, 0.012])
+    main(["bench", "--only", "sparse"])
+    assert f"{title} | 30.0 | 12.0 | 2.5" in " ".join(capsys.readouterr().out.split())
+
+
 @pytest.mark.parametrize(
     ("name", "parameters"),
     [("gpt", 81_912_576), ("resnet", 11_173_962), ("resnet-strided", 11_181_642)],

@@ -130,3 +130,10 @@ def test_truncated_foreign_and_missing_files_are_refused():
             load_sparse("bad")
     with pytest.raises(FileNotFoundError, match="missing"):
         load_sparse("missing")
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_quantized_model_is_told_what_stores_it():
+    model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
+    with pytest.raises(ValueError, match=r"is quantized.*pdp export --int8"):
+        save_sparse(model, "file")

@@ -11,4 +11,14 @@ CONTENDERS = [
     "textbook",
     "modelpruning",
 ]
-PARTS = ["gpt", "resnet", "resnet-strided", "layers", "threshold", "scaling", "endurance", "shrunk"]
+PARTS = [
+    "gpt",
+    "resnet",
+    "resnet-strided",
+    "layers",
+    "threshold",
+    "scaling",
+    "endurance",
+    "shrunk",
+    "sparse",
+]

@@ -1,15 +1,16 @@
-"""One ResNet18 as each kind of pruning leaves it. Its speed does not depend on its training."""
+"""Models as each kind of pruning leaves them. Their speed does not depend on their training."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator
 from functools import partial
 
 import lightning.pytorch as pl
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from pdp_lightning import PDPCallback, shrink
+from pdp_lightning import Method, PDPCallback, Pruner, shrink
 from pdp_lightning.experiments.bench.workloads import Training
 
 IMAGE = (3, 224, 224)
@@ -42,3 +43,18 @@ def resnets() -> dict[str, nn.Module]:
         "half, shrunk": shrink(masked, batch["pixel_values"]),
     }
     return {name: model.eval() for name, model in models.items()}
+
+
+def unstructured(sparsity: float) -> Iterator[tuple[str, nn.Module, Tensor]]:
+    """Pruned models, each with an input of 128 tokens."""
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6}
+    feed_forward = nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768))
+    for title, model, example in (
+        ("768 to 3072 to 768", feed_forward, torch.randn(1, 128, 768)),
+        ("MiniLM-L6's shape", BertModel(BertConfig(**sizes)), torch.randint(1000, (1, 128))),
+    ):
+        method = Method(sparsity, allocation="uniform", warmup=0, ramp=0)
+        Pruner(model, torch.optim.SGD(model.parameters()), method, steps=1).masks()
+        yield title, model.eval(), example

@@ -16,9 +16,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from pdp_lightning import threshold
+from pdp_lightning import threshold, to_sparse_cpu
+from pdp_lightning._export.timing import median_seconds
 from pdp_lightning._weights.blocks import Array
-from pdp_lightning.experiments.bench.inference import IMAGE, resnets
+from pdp_lightning.experiments.bench.inference import IMAGE, resnets, unstructured
 from pdp_lightning.experiments.bench.worker import Turn, start_worker, take_turns
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.methods import DENSE
@@ -149,6 +150,16 @@ class Bench:
         figures = [f"{kind} {n}" for kind in ("ms", "speed-up") for n in _INFERENCE_BATCHES]
         title = "ResNet18 and half its channels: inference on 1 and 16 images of 224x224"
         return _table(title, ["model", "parameters", *figures], rows)
+
+    @torch.no_grad()
+    def sparse(self) -> Table:
+        rows = []
+        for title, model, example in unstructured(self.sparsity):
+            calls = [partial(own, example) for own in (model, to_sparse_cpu(model, example))]
+            dense, fast = median_seconds(calls, patience=self.rounds or 3)
+            rows.append([title, _ms(dense), _ms(fast), f"{dense / fast:.1f}"])
+        headers = ["model", "dense ms", "sparse ms", "speed-up"]
+        return _table("to_sparse_cpu: inference on 128 tokens", headers, rows)
 
     @torch.inference_mode()
     def _latencies(self, models: Sequence[torch.nn.Module], images: torch.Tensor) -> Array:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from torch.utils.module_tracker import ModuleTracker
@@ -50,7 +51,8 @@ class Recorder(TorchDispatchMode):
         for path, module in model.named_modules():
             held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
             for attribute, tensor in held:
-                if tensor.is_floating_point() and tensor.numel() and not self._value(tensor).name:
+                has_values = not is_lazy(tensor) and tensor.is_floating_point() and tensor.numel()
+                if has_values and not self._value(tensor).name:
                     name = plain_name(f"{path}.{attribute}").lstrip(".")
                     owner = module if owners[id(tensor)] < 2 else None
                     self._note(tensor, self._label(name, owner, tensor))

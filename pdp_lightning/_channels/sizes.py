@@ -12,7 +12,7 @@ from torch.nn.modules.conv import _ConvNd
 
 from pdp_lightning._channels.attention import NarrowAttention, narrow, recount_heads
 from pdp_lightning._channels.rules import keeps_groups_whole
-from pdp_lightning._weights.layers import input_axis, is_conv1d, is_linear
+from pdp_lightning._weights.layers import has_matrix, input_axis, is_conv1d, is_linear
 
 
 class Removed(nn.Module):
@@ -33,9 +33,9 @@ def describe(modules: Sequence[Any], before: Mapping[nn.Module, torch.Size]) -> 
     """`before` has the former shape of each `weight` that was replaced."""
     stand_in_widths: dict[nn.Module, int] = {}
     for module in modules:
-        layers = {name: layer for name, layer in module.named_children() if is_linear(layer)}
+        layers = {name: x for name, x in module.named_children() if x in before and is_linear(x)}
         widths = {
-            name: (before.get(layer, layer.weight.shape)[axis], layer.weight.shape[axis])
+            name: (before[layer][axis], layer.weight.shape[axis])
             for name, layer in layers.items()
             for axis in [1 - input_axis(layer)]
         }
@@ -49,6 +49,16 @@ def describe(modules: Sequence[Any], before: Mapping[nn.Module, torch.Size]) -> 
         else:
             _describe_layer(module, shape)
     keep_from_fused_kernels(modules, lambda layer: isinstance(layer, Removed | NarrowAttention))
+
+
+def can_shrink(module: nn.Module, full: Sequence[int], small: Sequence[int]) -> bool:
+    """Whether removing channels can give one of the module's tensors this shape."""
+    if len(full) != len(small) or isinstance(module, nn.LayerNorm):
+        return False
+    is_matrix = has_matrix(module) or isinstance(module, nn.MultiheadAttention)
+    axes = [0, 1] if is_matrix else [axis for axis, size in enumerate(full) if size > 1][-1:]
+    pairs = enumerate(zip(full, small, strict=True))
+    return all(old == new or (axis in axes and new < old) for axis, (old, new) in pairs)
 
 
 def keep_from_fused_kernels(modules: Iterable[Any], is_ours: Callable[[nn.Module], bool]) -> None:

@@ -104,7 +104,8 @@ def _failures(subject: Subject, ties: Sequence[Tie], share: float) -> Iterator[t
         return
     anatomy = Anatomy(subject.model)
     copied = sum(anatomy[n].nbytes for n in {x.name for t in ties for x in t.masked + t.readers})
-    room = max(_COPIED_SHARE * sum(p.nbytes for p in subject.model.parameters()), _FEW_BYTES)
+    whole = sum(param.nbytes for param in subject.model.parameters() if not is_lazy(param))
+    room = max(_COPIED_SHARE * whole, _FEW_BYTES)
     if len(ties) == 1 or copied <= room:
         if not (difference := _trial(subject, anatomy, ties, share)):
             return

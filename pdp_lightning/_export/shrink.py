@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from pdp_lightning._channels.configs import fit_configs
 from pdp_lightning._channels.dry_run import Observation, Subject, call, copy_of
 from pdp_lightning._channels.graph import find_wiring
+from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._channels.tracing import can_be_emptied, twin_of
@@ -70,8 +71,7 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     resized = [n for n in whole if n in state_dict and whole[n].shape != state_dict[n].shape]
     for name in resized:
         full, small = tuple(whole[name].shape), tuple(state_dict[name].shape)
-        within = len(full) == len(small) and all(map(int.__ge__, full, small))
-        if not within or sum(map(int.__ne__, full, small)) > 2:
+        if not can_shrink(anatomy.place(name)[0], full, small):
             problems.append(f"{name} has shape {small}, which no shrinking makes of {full}")
     if problems:
         raise ValueError(

@@ -29,8 +29,9 @@ class PDP(Scored):
     """Trains through a soft mask that is derived from the weights themselves.
 
     Args:
-        score: What is ranked and masked. By default "lookahead". The paper's is "magnitude",
-            which is the default for channels and with `tau`.
+        score: What is ranked and masked. By default "lookahead", or "sensitivity" for heads
+            and for channels under a budget. The paper's is "magnitude", which is the default for
+            other channels and with `tau`.
         anneal: How long the temperature falls after the ramp. By default a share of the run.
         temperature: τ / t², until the ramp ends.
         final_temperature: τ / t², once annealed.
@@ -74,8 +75,10 @@ class PDP(Scored):
         return hardens and cut.cooled == 1 and not self.tau
 
     def complete(self) -> None:
-        if self.score is None and not (self.tau or isinstance(self.unit, Channel)):
+        if self.score is None and not self.tau and not isinstance(self.unit, Channel):
             self.score = "lookahead"
+        elif self.score is None and not self.tau and self._prunes_heads:
+            self.score = "sensitivity"
         super().complete()
         if self.tau is not None:
             check_positive("tau", self.tau, 1e-4)
@@ -95,7 +98,13 @@ class PDP(Scored):
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0 if self.tau else self.anneal, self._defaults()[0])
 
+    @property
+    def _prunes_heads(self) -> bool:
+        return bool(self.tracing and self.tracing.heads)
+
     def _defaults(self) -> "_Defaults":
+        if self._prunes_heads:
+            return _Defaults(Shares(warmup=0.1, ramp=0.3, anneal=0.2), 0.3, 0.1)
         if isinstance(self.unit, Channel):
             return _Defaults(Shares(warmup=0.1, ramp=0.1, anneal=0.05), 1.0, 0.1)
         shares = Shares(warmup=0.1, ramp=0.3, anneal=0.45)

@@ -1,6 +1,7 @@
 """`macs=`, checked against torch's own count of the operations."""
 
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 
 from pdp_lightning import PDP, PDPCallback, shrink
 from tests.patterns.networks import Tangle, at_one_stroke, dead, even, operations, tiles
+from tests.support.commands import pdp
+from tests.support.records import read
 from tests.support.training import METHODS, Net, Recorder, assert_same, fit, timed, zeros
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
@@ -140,6 +143,13 @@ def test_a_second_run_keeps_its_zeros(pattern):
     assert not model.net[3].weight[held].any()
     assert zeros(model) > before
     assert 0.27 <= (left(model.eval()) if pattern else 1 - zeros(model) / 752) <= 0.3
+
+
+def test_its_record_opens_in_the_report():
+    fit(PDPCallback(macs=0.5, pattern="channel", record="flips"), model=Net(even), max_steps=8)
+    pdp("report flips")
+    assert Path("flips/report.html").exists()
+    assert read("flips").flips().sum() > 0
 
 
 def test_all_of_the_operations_is_no_pruning():

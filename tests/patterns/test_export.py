@@ -75,6 +75,14 @@ def test_a_state_dict_of_another_model_changes_nothing(pruned):
     assert_same(model, Net(even))
 
 
+@pytest.mark.parametrize(
+    "build", [lambda n: nn.Embedding(n, 4), lambda n: nn.Conv1d(4, 4, n), nn.LayerNorm]
+)
+def test_sizes_that_are_no_channels_have_to_agree(build):
+    with pytest.raises(ValueError, match="which no shrinking makes"):
+        load_shrunk(build(5), build(3).state_dict())
+
+
 def test_the_layer_is_named_where_outputs_would_change():
     kill((model := Between(nn.Sigmoid())).second, [1, 2])
     with pytest.raises(ValueError, match="changes what head computes"):
