@@ -10,7 +10,7 @@ import rich.table
 from rich import box
 from rich.text import Text
 
-_WORDS = ("method", "run", "arguments", "check", "status", "result")
+_WORDS = ("method", "run", "arguments", "check", "status", "result", "task", "way", "model", "from")
 _LATEX = str.maketrans(
     {sign: f"\\{sign}" for sign in "&%$#_{}"}
     | {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
