@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -36,11 +37,15 @@ def resnets() -> dict[str, nn.Module]:
         ).fit(model, iter([batch]))
         return model.network
 
+    masked = pruned(0.5, "channel")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No config can describe")  # It is never saved.
+        shrunk = shrink(masked, batch["pixel_values"])
     models = {
         "dense": dense,
         "90% zeros": pruned(0.9, None),
-        "half, masked": (masked := pruned(0.5, "channel")),
-        "half, shrunk": shrink(masked, batch["pixel_values"]),
+        "half, masked": masked,
+        "half, shrunk": shrunk,
     }
     return {name: model.eval() for name, model in models.items()}
 
