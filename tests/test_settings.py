@@ -43,7 +43,7 @@ def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints(
     resumed = fit(PDPCallback(0.8), saving(), ckpt_path=path)
     state, old = pruning_state(load("step=24.ckpt")), pruning_state(load(path))
     assert (old["version"], state["version"], state["plan"]) == (1, 2, old["plan"])
-    assert state["settings"] == old["settings"] | {"score": "magnitude"}
+    assert state["settings"] == old["settings"] | {"score": "magnitude", "macs": None}
     assert_same(fit(PDPCallback(0.8), ckpt_path="step=24.ckpt"), resumed)
     with pytest.raises(ValueError, match="score was 'magnitude', is now 'lookahead'"):
         fit(PDPCallback(0.8, score="lookahead"), ckpt_path=path)

@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 
+import torch
+
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["tests.conftest"])
+CONTEXT.set_forkserver_preload(["pdp_lightning._hosts.method_callbacks"])
 
 
 def run_apart(function, *arguments, environments=({},)):
@@ -27,4 +29,5 @@ def run_apart(function, *arguments, environments=({},)):
 def _call(function, arguments, environment):
     os.environ.clear()
     os.environ.update(environment)
+    torch.set_num_threads(1)  # As in the tests' own process, or sums would round differently.
     function(*arguments)
