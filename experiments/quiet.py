@@ -15,15 +15,20 @@ def quiet_lightning() -> Iterator[None]:
 
     from pdp_lightning._flips.advice import KINDS
 
-    logger = logging.getLogger("lightning.pytorch")
+    with quiet_logger("lightning.pytorch"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", PossibleUserWarning)
+        warnings.filterwarnings("ignore", ".*LeafSpec")
+        # The commands print these themselves, with the run's name.
+        warnings.filterwarnings("ignore", "|".join(KINDS))
+        yield
+
+
+@contextmanager
+def quiet_logger(name: str) -> Iterator[None]:
+    logger = logging.getLogger(name)
     level = logger.level
     logger.setLevel(logging.WARNING)
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", PossibleUserWarning)
-            warnings.filterwarnings("ignore", ".*LeafSpec")
-            # The commands print these themselves, with the run's name.
-            warnings.filterwarnings("ignore", "|".join(KINDS))
-            yield
+        yield
     finally:
         logger.setLevel(level)

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any
 
+from pdp_lightning.experiments.quiet import quiet_logger
 from pdp_lightning.experiments.results import Result
 from pdp_lightning.experiments.spaces import Range, Settings, Space, grid, has_range, read_spaces
 from pdp_lightning.experiments.trials import Trial, collect
@@ -70,13 +69,13 @@ class Search:
 
         at_random = -(-count // 2)
         sampler = optuna.samplers.TPESampler(n_startup_trials=at_random, seed=0)
-        with _quiet_optuna():
+        with quiet_logger("optuna"):
             study = optuna.create_study(direction="maximize", sampler=sampler)
         for size in [at_random, *[1] * (count - at_random)]:
             asked = [study.ask() for _ in range(size)]
             attempts = [self._add(_suggest(question, space)) for question in asked]
             yield [trial for attempt in attempts for trial in attempt.trials]
-            with _quiet_optuna():
+            with quiet_logger("optuna"):
                 for question, attempt in zip(asked, attempts, strict=True):
                     study.tell(question, attempt.merit())
 
@@ -109,14 +108,3 @@ def _suggest(question: Any, space: Space) -> Settings:
         return min(max(float(f"{question.suggest_float(name, low, high, log=log):.3g}"), low), high)
 
     return {name: value(name, values) for name, values in space.items()}
-
-
-@contextmanager
-def _quiet_optuna() -> Iterator[None]:
-    logger = logging.getLogger("optuna")
-    level = logger.level
-    logger.setLevel(logging.WARNING)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)

@@ -9,7 +9,7 @@ from torch import nn
 
 from pdp_lightning._channels.dry_run import copy_of
 from pdp_lightning._warn import warn
-from pdp_lightning._weights.layers import is_conv1d
+from pdp_lightning._weights.layers import is_conv1d, is_linear
 from pdp_lightning.functional import has_pattern
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -29,7 +29,7 @@ def to_semi_structured(model: Model) -> Model:
     converted: dict[nn.Module, nn.Module] = {}
     refused = []
     for name, module in twin.named_modules():
-        if not (isinstance(module, nn.Linear) or is_conv1d(module)):
+        if not is_linear(module):
             continue
         weight = module.weight.detach()
         weight = weight.T if is_conv1d(module) else weight

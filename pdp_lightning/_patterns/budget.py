@@ -50,7 +50,7 @@ class Budget(Allocation):
         self.final = np.full(len(pools), SHARED)
         self.macs, self.costs = demand.macs, CostModel(demand.costs, pools)
         self._uniform, self._scores, self._signed = uniform, scores, signed
-        self._rounds = _ROUNDS if pools[0].tie and not uniform else 1
+        self._rounds = _ROUNDS if pools[0].tie else 1
 
         stops = [_stops(*own, round_to, uniform) for own in zip(pools, held, strict=True)]
         for free in np.flatnonzero(self.costs.prices(held) == 0):
