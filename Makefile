@@ -31,15 +31,15 @@ results: $(VENV)/installed
 
 # Goes on where it stopped. ARGS can name a data folder.
 speed: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.speed.study experiments/published/speed.json build/speed $(ARGS)
+	$(BIN)/python -m pdp_lightning.experiments.studies.speed experiments/published/speed.json build/speed $(ARGS)
 	$(MAKE) tables
 
 survey: .venv-examples/installed
-	cd .venv-examples && bin/python -m pdp_lightning.experiments.bench.survey ../experiments/published/survey.json
+	cd .venv-examples && bin/python -m pdp_lightning.experiments.studies.survey ../experiments/published/survey.json
 	$(MAKE) tables
 
 tables: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.publish experiments/published README.md docs/*.md
+	$(BIN)/python -m pdp_lightning.experiments.studies.publish experiments/published README.md docs/*.md
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

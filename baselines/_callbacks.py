@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from pdp_lightning._hosts.method_callbacks import MethodCallback
 from pdp_lightning.baselines._feather import Feather
 from pdp_lightning.baselines._magnitude import Magnitude
 from pdp_lightning.baselines._optg import OptG
 from pdp_lightning.baselines._random import Random
 from pdp_lightning.baselines._srste import SRSTE
 from pdp_lightning.baselines._str import STR
+from pdp_lightning.custom import MethodCallback
 
 
 @dataclass(eq=False)

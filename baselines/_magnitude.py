@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from pdp_lightning._checks import check_steps
-from pdp_lightning._methods.schedule import Clock, Plan
-from pdp_lightning._methods.scores import Scored
+from pdp_lightning.checks import check_steps
+from pdp_lightning.custom import Clock, Plan, Scored
 
 
 @dataclass(kw_only=True)

@@ -7,10 +7,9 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor
 
-from pdp_lightning._checks import check_choice, check_steps
-from pdp_lightning._methods.method import Method, Statistics, Step
-from pdp_lightning._methods.schedule import Clock, Curve, Plan, logistic
-from pdp_lightning._methods.settings import added
+from pdp_lightning import Method, Step
+from pdp_lightning.checks import check_choice, check_steps
+from pdp_lightning.custom import Clock, Curve, Plan, Statistics, added, logistic
 
 ScoreRule = Literal["sgd", "adam"]
 

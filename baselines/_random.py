@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._methods.method import Method, Statistics
+from pdp_lightning import Method
+from pdp_lightning.custom import Statistics
 
 
 @dataclass(kw_only=True)

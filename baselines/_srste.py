@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from pdp_lightning._checks import check_positive
-from pdp_lightning._methods.scores import Scored
-from pdp_lightning._patterns.cut import Cut
+from pdp_lightning import Cut
+from pdp_lightning.checks import check_positive
+from pdp_lightning.custom import Scored
 
 
 @dataclass(kw_only=True)

@@ -3,19 +3,23 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
-from pdp_lightning._methods.method import LayerLearner, LayerNumbers, LayerStep, Statistics
-from pdp_lightning._methods.schedule import Phases, Shares
-from pdp_lightning._patterns.cut import Cut
-from pdp_lightning._weights.blocks import Array
-from pdp_lightning._weights.layers import Selectors
-
-Self = TypeVar("Self", bound="STR")
+from pdp_lightning import Cut
+from pdp_lightning.custom import (
+    Array,
+    LayerLearner,
+    LayerNumbers,
+    LayerStep,
+    Selectors,
+    Shares,
+    Statistics,
+)
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
 _STEERED_S_INIT = -5.0
@@ -37,6 +41,7 @@ class STR(LayerLearner):
     patterns = ()  # Its threshold belongs to a layer, and shrinks single weights.
     learned = layer_numbers = ("s",)
     ranks_weights = True
+    shares = Shares(ramp=0.6)
 
     def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
         return weight / statistics["s"].sigmoid() if self.targeted else weight
@@ -79,9 +84,6 @@ class STR(LayerLearner):
         )
         return has_target or self.s_init is None
 
-    def phases(self) -> Phases:
-        return Phases(self.warmup, self.ramp, 0, Shares(ramp=0.6))
-
     def complete(self) -> None:
         s_init = _STEERED_S_INIT if self.s_init is None else self.s_init
         if not (isinstance(s_init, int | float) and -math.inf < s_init <= 0):
@@ -93,7 +95,7 @@ class STR(LayerLearner):
 
     @classmethod
     def published(
-        cls: type[Self],
+        cls,
         s_init: float,
         *,
         include: Selectors | None = None,

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING
 from pdp_lightning._lazy import lazy_exports
 
 if TYPE_CHECKING:
+    from pdp_lightning._channels.operations import count_macs
     from pdp_lightning._core.pruner import Pruner
+    from pdp_lightning._export.graphs import save_onnx, save_program
     from pdp_lightning._export.semi_structured import to_semi_structured
     from pdp_lightning._export.shrink import load_shrunk, shrink
     from pdp_lightning._export.sparse_cpu import to_sparse_cpu
     from pdp_lightning._export.sparse_file import load_sparse, save_sparse
-    from pdp_lightning._hosts.method_callbacks import PDPCallback, RectifiedPDPCallback
+    from pdp_lightning._hosts.lightning.callback import PDPCallback, RectifiedPDPCallback
     from pdp_lightning._methods.method import Method, Step
     from pdp_lightning._methods.pdp import PDP
     from pdp_lightning._methods.rectified import RectifiedPDP
@@ -20,12 +22,14 @@ else:
     __getattr__ = lazy_exports(
         __name__,
         {
+            "_channels.operations": "count_macs",
             "_core.pruner": "Pruner",
+            "_export.graphs": "save_onnx save_program",
             "_export.semi_structured": "to_semi_structured",
             "_export.shrink": "load_shrunk shrink",
             "_export.sparse_cpu": "to_sparse_cpu",
             "_export.sparse_file": "load_sparse save_sparse",
-            "_hosts.method_callbacks": "PDPCallback RectifiedPDPCallback",
+            "_hosts.lightning.callback": "PDPCallback RectifiedPDPCallback",
             "_methods.method": "Method Step",
             "_methods.pdp": "PDP",
             "_methods.rectified": "RectifiedPDP",
@@ -43,10 +47,13 @@ __all__ = [
     "RectifiedPDP",
     "RectifiedPDPCallback",
     "Step",
+    "count_macs",
     "hard_mask",
     "has_pattern",
     "load_shrunk",
     "load_sparse",
+    "save_onnx",
+    "save_program",
     "save_sparse",
     "shrink",
     "soft_mask",

@@ -1,19 +1,29 @@
-"""PDP's threshold and masks as plain tensor functions."""
+"""PDP's threshold and masks, and questions about weights, as plain functions."""
 
 from __future__ import annotations
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from pdp_lightning._checks import check_positive, check_ratio
 from pdp_lightning._patterns.selection import Selection, select
 from pdp_lightning._patterns.spec import Channel, Head, NOfM, parse_pattern, shape_misfit
+from pdp_lightning._weights import layers
 from pdp_lightning._weights.blocks import Block, pack
 from pdp_lightning._weights.kernels import choose_kernels
+from pdp_lightning._weights.layers import Selectors, plain_name
 from pdp_lightning._weights.shards import Shards
+from pdp_lightning.checks import check_positive, check_ratio
 
-__all__ = ["hard_mask", "has_pattern", "soft_mask", "threshold"]
+__all__ = [
+    "hard_mask",
+    "has_pattern",
+    "pattern_sparsity",
+    "plain_name",
+    "prunable_weights",
+    "soft_mask",
+    "threshold",
+]
 
 
 def threshold(weight: Tensor, sparsity: float) -> Tensor:
@@ -39,13 +49,27 @@ def soft_mask(weight: Tensor, threshold: Tensor | float, tau: float) -> Tensor:
     return torch.sigmoid((wide.square() - constant.square()) / tau).to(weight.dtype)
 
 
-def has_pattern(weight: Tensor, pattern: str, input_axis: int = 1) -> bool:
+def prunable_weights(
+    model: nn.Module, include: Selectors | None = None, exclude: Selectors | None = None
+) -> dict[str, nn.Parameter]:
+    """The weights that a run with these arguments would prune once they train, by name."""
+    return {x.name: x.param for x in layers.take_inventory(model, include, exclude).candidates}
+
+
+def pattern_sparsity(pattern: str | None) -> float | None:
+    """The sparsity that follows from a pattern, as it does from N:M."""
+    return unit.sparsity if isinstance(unit := parse_pattern(pattern), NOfM) else None
+
+
+def has_pattern(weight: Tensor | nn.Module, pattern: str, input_axis: int = 1) -> bool:
     """Whether the zeros of a layer's weight form `pattern`, such as "2:4", "4x4" or "channel".
 
     For N:M, no group has more than N nonzero weights. For blocks and channels, there are zeros,
     and all of them lie in whole units. `input_axis` is 0 for transposed convolutions and Conv1D,
-    and 2 for a stack of experts with their inputs last.
+    and 2 for a stack of experts with their inputs last. Given the layer itself, this finds it.
     """
+    if isinstance(weight, nn.Module):
+        return has_pattern(weight.get_parameter("weight"), pattern, layers.input_axis(weight))
     if weight.ndim == 3 and input_axis == 2:
         weight, input_axis = weight.flatten(0, 1), 1
     if weight.ndim < 2 or input_axis not in (0, 1):

@@ -1,5 +1,6 @@
 import gc
 import logging
+import signal
 import socket
 from contextlib import contextmanager
 from importlib.util import find_spec
@@ -54,6 +55,14 @@ def _coarse_record(request, monkeypatch):
         monkeypatch.setattr(recorder, "_FRAMES", 4)
 
 
+@pytest.fixture
+def keep_ctrl_c():
+    """Lightning ignores it after the first."""
+    handler = signal.getsignal(signal.SIGINT)
+    yield
+    signal.signal(signal.SIGINT, handler)
+
+
 @pytest.fixture(params=METHODS.values(), ids=list(METHODS))
 def method(request):
     """Every pruning callback that the package exports, and the example in docs/extending.md."""
@@ -103,7 +112,7 @@ def any_kernels(request, use_kernels):
 @pytest.fixture
 def without_wandb(monkeypatch):
     """Starting a W&B run takes longer than these trainings. test_command.py has the real one."""
-    from pdp_lightning.experiments.tracking import Tracker
+    from pdp_lightning.experiments.run.tracking import Tracker
 
     @contextmanager
     def run(self, trial):

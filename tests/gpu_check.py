@@ -21,11 +21,11 @@ import torch
 from torch import nn
 
 from pdp_lightning import to_semi_structured
-from pdp_lightning._files import write_atomically
 from pdp_lightning._weights import kernels, storage
 from pdp_lightning.experiments.bench.worker import start_worker, take_turns
 from pdp_lightning.experiments.bench.workloads import Training, Workload, gpt
-from pdp_lightning.experiments.quiet import quiet_lightning
+from pdp_lightning.experiments.console import quiet_lightning
+from pdp_lightning.files import write_atomically
 from tests.patterns.networks import even
 from tests.support.training import METHODS, Net, fit, loader, snapshot
 

@@ -28,7 +28,7 @@ from tests.support.training import Net, Stream, assert_same, fit
         ({"schedule": "cosine"}, "one of 'cubic'"),
         ({"warmup": -1}, "not a duration"),
         ({"ramp": 2.5}, "not a duration"),
-        ({"ramp": "5 minutes"}, "5 epochs"),
+        ({"ramp": "5 weeks"}, "5 epochs"),
         ({"exclude": [nn.Linear(1, 1)]}, "not a Linear instance"),
     ],
 )
@@ -70,7 +70,8 @@ def test_methods_own_arguments(make, message):
         ({"exclude": nn.Linear}, {}, r"nothing to prune.*net.0.weight \(excluded\)"),
         ({"ramp": "6 epochs"}, {}, "40 steps, too few for .* 48 of ramp.*raise max_epochs"),
         ({"warmup": 40}, {}, "too few for 40 of warm-up"),
-        ({}, {"max_epochs": -1}, r"length of this run is unknown.*max_steps"),
+        ({}, {"max_epochs": 1, "data": Stream()}, r"length of this run is unknown.*max_steps"),
+        ({"ramp": "2 hours"}, {"max_time": {"hours": 1}}, "7200 seconds, of the run's 3600"),
         ({"warmup": 0.1, "ramp": 5}, {"max_epochs": -1}, "length of this run is unknown"),
     ],
 )

@@ -10,8 +10,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
 from pdp_lightning import PDPCallback
-from pdp_lightning.experiments.parsing import parse_recipe
-from pdp_lightning.experiments.trials import expand
+from pdp_lightning.experiments.plan.parsing import parse_recipe
+from pdp_lightning.experiments.plan.trials import expand
 from tests.support.commands import pdp, rows
 from tests.support.documented import ROOT, examples
 from tests.support.training import Net, fit, loader, zeros

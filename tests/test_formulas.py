@@ -70,24 +70,32 @@ def test_what_trains_on_the_weights_it_delivers(method, shown, grad):
 def observed(method, plan, positions, grad, mask):
     statistics = {k: torch.full_like(W, v) for k, v in method.statistics("", W.shape).items()}
     optimizer = torch.optim.SGD([W], lr=0.01)
-    rms = grad.square().mean().sqrt()
     for position in positions:
         if method.observes(position, plan):
+            rms = (now := grad(position)).square().mean().sqrt()
             setting = lambda name: W.new_tensor(optimizer.defaults[name])  # noqa: E731
             step = Step(position, plan, optimizer, setting, rms, lambda: mask)
-            method.observe(W, grad, statistics, step)
+            method.observe(W, now, statistics, step)
     return method.importance(W, statistics)
 
 
 def test_sensitivity_is_sampled_in_a_long_run_and_frozen_halfway_through_annealing():
     method, plan = Magnitude(0.7, score="sensitivity"), Plan(0, 2000, 4000)
-    assert [n for n in range(2990, 4000) if method.observes(n, plan)] == [2992, 2996]
-    settled = W * (GRAD**2 / GRAD.square().mean() + 1e-4) ** 0.25
-    assert_same(observed(method, plan, range(3000), GRAD, KEEP), settled, 1e-8)
+    sampled = [n for n in range(4000) if method.observes(n, plan)]
+    assert [n // 4 for n in sampled] == list(range(750))
+    assert min(sum(n % 4 == place for n in sampled) for place in range(4)) > 150
+
+
+def test_sensitivity_forgets_with_a_memory_of_a_hundred_steps():
+    method, plan = Magnitude(0.7, score="sensitivity"), Plan(0, 2000, 4000)
+    old, new = (g**2 / g.square().mean() + 1e-4 for g in (GRAD, GRAD.flip(0)))
+    scores = observed(method, plan, range(2100), lambda n: GRAD if n < 2000 else GRAD.flip(0), KEEP)
+    left = (1 - 4 / 100) ** 25
+    assert_same(scores, W * (left * old + (1 - left) * new) ** 0.25, 1e-6)
 
 
 def test_a_pruned_weight_that_the_loss_keeps_asking_for_rises_and_is_forgotten_in_the_end():
-    plan, grad = Plan(0, 100, 200), -W.sign()
+    plan, grad = Plan(0, 100, 200), lambda position: -W.sign()
     scores = observed(PDP(0.7), plan, range(100), grad, KEEP.double())
     rise = 0.01 * sum((1 - 1 / 50) ** age for age in range(1, 101))
     assert_same(scores, W + rise * W.sign() * ~KEEP, 1e-4)
@@ -96,5 +104,5 @@ def test_a_pruned_weight_that_the_loss_keeps_asking_for_rises_and_is_forgotten_i
 
 @pytest.mark.parametrize(("sparsity", "hot"), [(0.5, 1), (0.9, 1), (0.95, 0.71), (0.999, 0.1)])
 def test_the_default_temperature_falls_beyond_90_percent(sparsity, hot):
-    method = PDP(sparsity)
+    method = PDP(sparsity).resolved()
     assert (method.temperature, method.final_temperature) == pytest.approx((hot, hot / 20))

@@ -8,8 +8,8 @@ from graphlib import TopologicalSorter
 from tests.support.documented import ROOT, examples
 
 LAYERS = """
-    _checks _warn _files _lazy _weights _channels _patterns functional _methods _engine _flips _core
-    _export hf _hosts custom __init__ baselines experiments
+    checks _warn files _lazy _weights _channels _patterns functional _methods _engine _flips flips
+    _core _export export _hosts hf custom __init__ baselines experiments
 """.split()  # noqa: SIM905
 
 
@@ -55,6 +55,12 @@ def test_only_the_hosts_know_lightning():
     below = [name for name in GRAPH if layer(name) < LAYERS.index("_hosts")]
     roots = {used.partition(".")[0] for name in below for used in GRAPH[name]}
     assert not roots & {"lightning", "pytorch_lightning"}
+
+
+def test_the_baselines_and_the_harness_need_only_public_names():
+    ours = [name for name in GRAPH if LAYERS[layer(name)] in ("baselines", "experiments")]
+    used = {used for name in ours for used in GRAPH[name] if used.startswith("pdp_lightning._")}
+    assert used == {"pdp_lightning._lazy"}
 
 
 def without(module, script):

@@ -25,6 +25,7 @@ def test_the_wheel_holds_one_package_and_runs_on_its_own(tmp_path):
         wheel.extractall(tmp_path / "site")
     assert {name.split("/")[0] for name in names if "dist-info" not in name} == {"pdp_lightning"}
     assert {"pdp_lightning/py.typed", "pdp_lightning/experiments/recipes/sst2.yaml"} <= set(names)
+    assert not [name for name in names if "studies" in name or "published" in name]
 
     script = """
 import sys
@@ -32,11 +33,12 @@ from importlib.metadata import distribution
 import lightning
 before = set(sys.modules)
 import pdp_lightning, pdp_lightning.baselines
-heavy = {"wandb", "sklearn", "matplotlib", "pdp_lightning.experiments"}
+pdp_lightning.PDPCallback(0.9), pdp_lightning.baselines.STRCallback(0.9)
+heavy = {"wandb", "sklearn", "matplotlib", "plotly", "transformers", "pdp_lightning.experiments"}
 assert not heavy & (set(sys.modules) - before)
 [command] = distribution("pdp-lightning").entry_points
 command.load()(["compare", "--methods", "pdp", "--sparsity", "0.5", "--seeds", "0"])
-print(command.name, sys.modules["pdp_lightning.experiments.compare"].__file__)
+print(command.name, sys.modules["pdp_lightning.experiments.run.comparison"].__file__)
 sys.modules["sklearn.datasets"] = None
 del sys.modules["pdp_lightning.experiments.tasks.digits"]
 del pdp_lightning.experiments.tasks.digits
@@ -44,7 +46,7 @@ command.load()(["compare"])
 """
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "OMP_NUM_THREADS": "1"}
     result = python("-c", script, env=environment)
-    assert f"pdp {tmp_path / 'site/pdp_lightning/experiments/compare.py'}" in result.stdout
+    assert f"pdp {tmp_path / 'site/pdp_lightning/experiments/run/comparison.py'}" in result.stdout
     assert "pdp,0,0.5,0.5," in (tmp_path / "runs/results.csv").read_text()
     assert (tmp_path / "runs/report.html").exists()
     assert "[all] extra" in result.stderr

@@ -12,7 +12,7 @@ from pdp_lightning._weights.kernels import HostKernels, Kernels
 from pdp_lightning._weights.shards import Shards
 from tests.support.placement import DEVICE, Placement, is_there
 from tests.support.records import read
-from tests.support.training import METHODS, assert_same, zeros
+from tests.support.training import METHODS, assert_same, plain, zeros
 
 PATTERNS = [None, "2:4", "4x4", "channel"]
 CASES = [(name, None) for name in METHODS] + [("pdp", pattern) for pattern in PATTERNS[1:]]
@@ -52,7 +52,7 @@ class Run:
 
 
 def formula(name, pattern, **options):
-    return METHODS[name](0.5, **{"pattern": pattern} if pattern else {}, **options)._method
+    return plain(METHODS[name](0.5, **{"pattern": pattern} if pattern else {}, **options))
 
 
 def test_the_check_itself_catches_what_a_device_would():

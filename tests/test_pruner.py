@@ -10,7 +10,17 @@ import torch
 from pdp_lightning import PDP, PDPCallback, Pruner, baselines
 from pdp_lightning._flips.record import Record
 from tests.patterns.networks import even
-from tests.support.training import Net, Recorder, adamw, assert_same, fit, loader, matrices, zeros
+from tests.support.training import (
+    Net,
+    Recorder,
+    adamw,
+    assert_same,
+    fit,
+    loader,
+    matrices,
+    plain,
+    zeros,
+)
 
 BATCHES = list(loader()) * 6
 
@@ -61,7 +71,7 @@ def test_a_plain_loop_ends_as_the_callback_does(arguments):
 
 
 def test_state_dict_resumes_bit_for_bit(method):
-    formula = method(0.8)._method
+    formula = plain(method(0.8))
     first, file = Loop(formula), io.BytesIO()
     first.run(BATCHES[:17])
     torch.save([part.state_dict() for part in first.parts()], file)

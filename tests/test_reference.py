@@ -1,12 +1,12 @@
 """Whole training runs against plain autograd."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
 from torch import nn
 
-from pdp_lightning import PDPCallback, RectifiedPDPCallback
+from pdp_lightning import Method, PDPCallback, RectifiedPDPCallback
 from pdp_lightning.baselines import (
     FeatherCallback,
     MagnitudeCallback,
@@ -15,14 +15,25 @@ from pdp_lightning.baselines import (
     SRSTECallback,
     STRCallback,
 )
-from pdp_lightning.custom import CustomCallback
+from pdp_lightning.custom import PruningCallback
 from tests.support import reference
-from tests.support.training import Net, adamw, assert_same, fit, loader, movement, sgd, timed, zeros
+from tests.support.training import (
+    Net,
+    adamw,
+    assert_same,
+    fit,
+    loader,
+    movement,
+    sgd,
+    timed,
+    train,
+    zeros,
+)
 
 
-class Garrote(CustomCallback):
-    def effective(self, weight, keep, threshold):
-        return (weight - threshold.square_() / weight) * keep
+class Garrote(Method):
+    def effective(self, weight, cut):
+        return (weight - cut.threshold.square_() / weight) * cut.keep
 
 
 PAIRS = {
@@ -51,7 +62,7 @@ PAIRS = {
         RectifiedPDPCallback(0.7, temperature=0.4),
         reference.Rectified(0.7, 0.4),
     ),
-    "custom": lambda: (Garrote(0.7), reference.Garrote(0.7)),
+    "custom": lambda: (PruningCallback(Garrote(0.7)), reference.Garrote(0.7)),
 }
 
 
@@ -63,19 +74,24 @@ def adam(params):
     return torch.optim.Adam(params, lr=0.005, weight_decay=0.01)
 
 
-def compare(name, make_model, accumulate=1, clip_norm=None, penalty=0.0, pair=None, **options):
+def compare(
+    name,
+    make_model,
+    accumulate=1,
+    clip_norm=None,
+    penalty=0.0,
+    pair=None,
+    accelerator="cpu",
+    host=False,
+):
     callback, plain = pair or PAIRS[name]()
-    data = loader(8 * accumulate, dtype=torch.float64)
+    data, model = loader(8 * accumulate, dtype=torch.float64), make_model().double()
     expected = reference.train(make_model().double(), plain, data, accumulate, clip_norm, penalty)
-    model = fit(
-        callback,
-        model=make_model().double(),
-        data=data,
-        precision="64-true",
-        accumulate_grad_batches=accumulate,
-        gradient_clip_val=clip_norm,
-        **options,
-    )
+    if host:
+        options = {"accumulate_grad_batches": accumulate, "gradient_clip_val": clip_norm}
+        fit(callback, model=model, data=data, precision="64-true", **options)
+    else:
+        train(callback, model.to(accelerator), data, 40, accumulate, clip_norm)
     assert zeros(model) == zeros(expected) > 100
     assert_same(model, expected, 1e-8)
 
@@ -88,7 +104,7 @@ def test_methods_that_read_the_optimizers_settings(name, optimizer, accelerator)
 
 def test_the_lookahead_is_left_out_for_an_unknown_optimizer():
     def run(score):
-        return fit(PDPCallback(0.7, score=score), model=Net(optimizer=torch.optim.RMSprop))
+        return train(PDPCallback(0.7, score=score), model=Net(optimizer=torch.optim.RMSprop))
 
     assert_same(run("lookahead"), run("sensitivity"))
 
@@ -134,7 +150,7 @@ class Mixed(nn.Module):
 def test_accumulation_and_clipping_on_convolution_lstm_and_attention(name):
     # At 70%, PDP would take a layer down to the floor, which the references do not have.
     pair = (timed(PDPCallback, 0.5), reference.ScoredPDP(0.5)) if name == "pdp" else None
-    compare(name, lambda: Net(Mixed), accumulate=2, clip_norm=0.2, pair=pair)
+    compare(name, lambda: Net(Mixed), accumulate=2, clip_norm=0.2, pair=pair, host=True)
 
 
 class Penalized(Net):
@@ -170,18 +186,22 @@ class Manual(Net):
 @pytest.mark.parametrize("style", ["plain", "closure", "raw", "raw closure"])
 @pytest.mark.parametrize("name", ["pdp", "str", "optg"])
 def test_manual_optimization(name, style):
-    compare(name, lambda: Manual(style))
+    compare(name, lambda: Manual(style), host=True)
+
+
+@cache
+def dense_run():
+    return fit(model=Net(optimizer=adamw), max_epochs=10)
 
 
 def test_sparsity_zero_is_dense_training(method):
-    pruned = fit(method(0.0), model=Net(optimizer=adamw), max_epochs=10)
-    assert_same(pruned, fit(model=Net(optimizer=adamw), max_epochs=10))
+    assert_same(train(method(0.0), Net(optimizer=adamw), steps=80), dense_run())
 
 
 @pytest.mark.parametrize(("sparsity", "theta"), [(0.95, 1.0), (0.96, 0.5)])
 def test_feather_halves_pruned_gradients_above_95_percent(sparsity, theta):
     assert_same(
-        fit(FeatherCallback(sparsity)), fit(FeatherCallback(sparsity, pruned_gradient=theta))
+        train(FeatherCallback(sparsity)), train(FeatherCallback(sparsity, pruned_gradient=theta))
     )
 
 

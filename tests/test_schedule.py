@@ -6,7 +6,6 @@ from tests.support.training import (
     fit,
     loader,
     matrices,
-    on,
     soft_and_hard,
     timed,
     zeros,
@@ -62,14 +61,6 @@ def test_one_shot_before_the_first_step(method):
     _, log = record(method(0.8, warmup=0, ramp=0))
     assert set(log.series("sparsity")) == {0.8}
     assert sum(log.series("dropped")) - sum(log.series("regrown")) == 720
-
-
-def test_a_run_that_ends_with_a_warm_mask_says_so():
-    def stop(trainer, model):
-        trainer.should_stop = trainer.global_step == 26
-
-    with pytest.warns(UserWarning, match="before annealing ends at step 32"):
-        assert zeros(fit(timed(PDPCallback, 0.8), on(train_batch_end=stop))) == 720
 
 
 @pytest.mark.parametrize(("score", "last"), [("magnitude", 0.004), ("lookahead", 0)])

@@ -1,14 +1,14 @@
 """A checkpoint goes on with the settings that it was stored with."""
 
-from dataclasses import dataclass
+from dataclasses import FrozenInstanceError, dataclass, replace
 
 import pytest
 from lightning.pytorch.callbacks import ModelCheckpoint
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDP, PDPCallback
 from pdp_lightning.baselines import Feather
-from pdp_lightning.custom import CustomCallback, PruningCallback
-from tests.released.test_checkpoints import TESTS
+from pdp_lightning.custom import PruningCallback
+from tests.released.test_checkpoints import TESTS, Leaky
 from tests.support.training import assert_same, fit, load, pruning_state
 
 
@@ -42,24 +42,41 @@ def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints(
     path = TESTS / "released/pdp-defaults.ckpt"
     resumed = fit(PDPCallback(0.8), saving(), ckpt_path=path)
     state, old = pruning_state(load("step=24.ckpt")), pruning_state(load(path))
-    assert (old["version"], state["version"], state["plan"]) == (1, 2, old["plan"])
+    assert (old["version"], state["version"], state["plan"]) == (
+        1,
+        3,
+        old["plan"] | {"turned_at": 0, "done_at_turn": 0},
+    )
     assert state["settings"] == old["settings"] | {"score": "magnitude", "macs": None}
     assert_same(fit(PDPCallback(0.8), ckpt_path="step=24.ckpt"), resumed)
     with pytest.raises(ValueError, match="score was 'magnitude', is now 'lookahead'"):
         fit(PDPCallback(0.8, score="lookahead"), ckpt_path=path)
 
 
-class Leaky(CustomCallback):
-    def __init__(self, sparsity, leak):
-        super().__init__(sparsity)
-        self.leak = leak
-
-    def effective(self, weight, keep, threshold):
-        return weight * (keep + self.leak * ~keep)
-
-
-def test_a_custom_callbacks_own_arguments_count():
-    unbroken = fit(Leaky(0.8, 0.1), saving())
-    assert_same(fit(Leaky(0.8, 0.1), ckpt_path="step=16.ckpt"), unbroken)
+def test_an_own_methods_fields_count():
+    fit(PruningCallback(Leaky(0.8, leak=0.1)), saving())
     with pytest.raises(ValueError, match=r"leak was 0\.1, is now 0\.2"):
-        fit(Leaky(0.8, 0.2), ckpt_path="step=16.ckpt")
+        fit(PruningCallback(Leaky(0.8, leak=0.2)), ckpt_path="step=16.ckpt")
+
+
+@pytest.mark.parametrize("kind", [PDP, PDPCallback])
+def test_settings_stay_as_given(kind):
+    given = kind(0.9)
+    assert (given.temperature, given.score, given.resolved().temperature) == (None, None, 1)
+    assert replace(given, sparsity=0.98).resolved().describe() == PDP(0.98).resolved().describe()
+    with pytest.raises(FrozenInstanceError, match=r"dataclasses\.replace\(old, sparsity=0\.5\)"):
+        given.sparsity = 0.5
+
+
+def test_a_subclass_of_a_callback_is_heard():
+    class Smallest(PDPCallback):
+        def __init__(self, sparsity, power):
+            super().__init__(sparsity, warmup=0, ramp=0, anneal=0)
+            self.power = power
+
+        def importance(self, weight, statistics):
+            return weight.abs() ** self.power
+
+    fit(callback := Smallest(0.5, power=-1), max_steps=1)
+    weight, keep = callback.stored_weights()["net.2.weight"], callback.masks()["net.2.weight"]
+    assert weight[keep].abs().max() < weight[~keep].abs().min()

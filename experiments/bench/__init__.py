@@ -1,6 +1,6 @@
 """`pdp bench`: what pruning costs. docs/performance.md explains the method."""
 
-from pdp_lightning.experiments.methods import CALLBACKS
+from pdp_lightning.experiments.plan.methods import CALLBACKS
 
 CONTENDERS = [
     *CALLBACKS,

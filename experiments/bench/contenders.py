@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._weights.layers import take_inventory
-from pdp_lightning.experiments.methods import CALLBACKS, DENSE
+from pdp_lightning.experiments.plan.methods import CALLBACKS, DENSE
+from pdp_lightning.functional import prunable_weights
 
 
 def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
@@ -32,7 +32,7 @@ def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Call
         periodic = "update_every" in inspect.signature(resolve_name(CALLBACKS[name])).parameters
         options = {"update_every": 1} if periodic else {}
         return [resolve_name(CALLBACKS[name])(sparsity, warmup=0, ramp=0, **options)]
-    modules = [layer.owners[0] for layer in take_inventory(model).candidates]
+    modules = [model.get_submodule(name.rpartition(".")[0]) for name in prunable_weights(model)]
     return [{"textbook": Textbook, "modelpruning": PrunedOnce}[name](modules, sparsity)]
 
 

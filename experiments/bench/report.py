@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import platform
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -13,16 +12,16 @@ import lightning
 import numpy as np
 import torch
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 
 from pdp_lightning import threshold, to_sparse_cpu
-from pdp_lightning._export.timing import median_seconds
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning.custom import Array
 from pdp_lightning.experiments.bench.inference import IMAGE, resnets, unstructured
 from pdp_lightning.experiments.bench.worker import Turn, start_worker, take_turns
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
-from pdp_lightning.experiments.methods import DENSE
+from pdp_lightning.experiments.console import plain_console
+from pdp_lightning.experiments.plan.methods import DENSE
+from pdp_lightning.export import median_seconds, timed_rounds
 
 _THRESHOLD_WEIGHTS = 50_257 * 768
 _SCALING_DEPTHS = (4, 40)
@@ -43,7 +42,7 @@ def bench(
     device = device or ("cuda" if torch.cuda.is_available() else "cpu")
     measure = Bench(contenders, sparsity, rounds, device)
     hardware = torch.cuda.get_device_name() if device == "cuda" else platform.machine()
-    console = Console(markup=False, highlight=False)
+    console = plain_console()
     console.print(
         f"{hardware}, {torch.get_num_threads()} threads, torch {torch.__version__}, "
         f"lightning {lightning.__version__}, sparsity {sparsity:g}"
@@ -89,9 +88,8 @@ class Bench:
             return weight.abs().sort().values[count - 1 : count + 1].mean().item() if count else 0
 
         ways = (by_sorting, lambda: threshold(weight, self.sparsity).item())
-        timings = [[_timed(way) for way in ways] for _ in range(self.rounds or 5)]
-        slow, fast = (median(pair[i][0] for pair in timings) for i in (0, 1))
-        identical = all(a[1] == b[1] for a, b in timings)
+        slow, fast = np.median(timed_rounds(ways, patience=0, least=self.rounds or 5), 0)
+        identical = ways[0]() == ways[1]()
         row = [f"{len(weight):,}", _ms(slow), _ms(fast), f"{slow / fast:.0f}", str(identical)]
         headers = ["weights", "torch.sort ms", "threshold ms", "times as fast", "identical"]
         return _table("One threshold", headers, [row])
@@ -163,22 +161,13 @@ class Bench:
 
     @torch.inference_mode()
     def _latencies(self, models: Sequence[torch.nn.Module], images: torch.Tensor) -> Array:
-        def seconds(model: torch.nn.Module) -> float:
-            return _timed(lambda: model(images).logits.sum().item())[0]
-
-        rounds = [[seconds(model) for model in models] for _ in range(1 + (self.rounds or 21))]
-        return np.array(rounds[1:])
+        calls = [partial(lambda own: own(images).logits.sum().item(), model) for model in models]
+        return timed_rounds(calls, patience=0, least=self.rounds or 21)
 
 
 def _costs(turns: Sequence[Turn]) -> list[str]:
     seconds = median(turn.seconds for turn in turns)
     return [_ms(seconds), _ms(median(turn.callback_seconds for turn in turns)), _mib(turns[-1])]
-
-
-def _timed(function: Callable[[], float]) -> tuple[float, float]:
-    start = time.perf_counter()
-    result = function()
-    return time.perf_counter() - start, result
 
 
 def _ms(seconds: float) -> str:

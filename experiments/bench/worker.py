@@ -22,7 +22,7 @@ from lightning.pytorch.profilers import Profiler
 
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import Workload
-from pdp_lightning.experiments.quiet import quiet_lightning
+from pdp_lightning.experiments.console import quiet_lightning
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,10 @@ from typing import Any
 import numpy as np
 from plotly.offline import get_plotlyjs
 
-from pdp_lightning._files import write_atomically
-from pdp_lightning._flips import run_charts
-from pdp_lightning._flips.advice import advise
-from pdp_lightning._flips.charts import SPARE_COLOURS, colour_of
-from pdp_lightning._flips.grid import flip_grid
-from pdp_lightning._flips.record import Record
 from pdp_lightning.experiments.report.comparison import comparison, label_colours
 from pdp_lightning.experiments.report.runs import Findings, Run
+from pdp_lightning.files import has_mark
+from pdp_lightning.flips import SPARE_COLOURS, Record, advise, colour_of, flip_grid, run_charts
 
 # With the library's 5 MB, the page stays under 15 MB.
 DATA_BYTES = 9_000_000
@@ -28,7 +24,11 @@ _MASKING = ("pattern", "score", "temperature", "tau")
 _OVERLAID = ("progress", "flips", "settling")
 
 
-def write_report(findings: Findings, path: Path) -> None:
+def is_report(path: Path) -> bool:
+    return has_mark(path, "<title>Pruning report</title>\n<style>")
+
+
+def report_page(findings: Findings) -> bytes:
     data = {
         "comparisons": [comparison(summary) for summary in findings.comparisons],
         "spare_colours": SPARE_COLOURS,
@@ -61,7 +61,7 @@ def write_report(findings: Findings, path: Path) -> None:
     }
     template = (here / "page.html").read_text(encoding="utf-8")
     page = re.sub(r"\{\{(\w+)\}\}", lambda found: parts[found[1]], template)
-    write_atomically(path, page.encode())
+    return page.encode()
 
 
 def _overview(run: Run, colours: dict[str, str]) -> dict[str, Any]:

@@ -6,16 +6,15 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from rich.console import Console
-
-from pdp_lightning._flips.advice import advise
+from pdp_lightning.experiments.console import plain_console, say
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.report.build import write_report
+from pdp_lightning.experiments.report.build import is_report, report_page
 from pdp_lightning.experiments.report.runs import Run, search
+from pdp_lightning.files import check_replaceable, write_atomically
+from pdp_lightning.flips import advise
 
 
-def report(places: Sequence[Path], out: Path | None, split: str) -> None:
-    console = Console(markup=False, highlight=False, soft_wrap=True)
+def report(places: Sequence[Path], out: Path | None, split: str, overwrite: bool) -> None:
     for place in places:
         if not place.exists():
             raise SetupError(f"{place} does not exist. Name a run's folder, or one above it.")
@@ -28,16 +27,19 @@ def report(places: Sequence[Path], out: Path | None, split: str) -> None:
         )
     out = out or (places[0].parent if places[0].is_file() else places[0]) / "report.html"
     try:
-        write_report(findings, out)
+        check_replaceable(out, is_report, overwrite)
+        write_atomically(out, report_page(findings))
+    except FileExistsError as error:
+        raise SetupError(error) from error
     except OSError as error:
         raise SetupError(f"{error}. Name a file that can be written with --out.") from error
     for problem in findings.unreadable:
-        console.print(f"Left out: {problem}", style="red")
-    print_warnings(findings.runs, console)
-    console.print(f"Report: {out}")
+        say(f"Left out: {problem}", style="red")
+    print_warnings(findings.runs)
+    say(f"Report: {out}")
 
 
-def print_warnings(runs: Sequence[Run], console: Console) -> None:
+def print_warnings(runs: Sequence[Run]) -> None:
     """Each kind once, as a comparison can have dozens of runs."""
     kinds = defaultdict(list)
     for run in runs:
@@ -45,4 +47,4 @@ def print_warnings(runs: Sequence[Run], console: Console) -> None:
             kinds[text.partition(":")[0]].append((run.name, text))
     for (name, text), *others in kinds.values():
         more = f" The report says the same of {len(others)} more." if others else ""
-        console.print(f"{name}: {text}{more}", style="yellow", soft_wrap=False)
+        plain_console().print(f"{name}: {text}{more}", style="yellow")

@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pdp_lightning._flips import run_charts
-from pdp_lightning._flips.charts import Chart, Series, colour_of, distinct
 from pdp_lightning.experiments.report.runs import Run
-from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.summary import Summary
-from pdp_lightning.experiments.tables import Bold, Table
-from pdp_lightning.experiments.verdicts import verdicts
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.results.summary import Summary
+from pdp_lightning.experiments.results.tables import Bold, Table
+from pdp_lightning.experiments.results.verdicts import verdicts
+from pdp_lightning.flips import Chart, Series, colour_of, distinct, run_charts
 
 _MEANINGS = {
     "sparsity %": "Zeros in the weights that may be pruned, counted in the delivered model.",

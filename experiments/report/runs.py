@@ -9,15 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from pdp_lightning._flips.charts import method_key
-from pdp_lightning._flips.record import FILES, Record
-from pdp_lightning.experiments import sweep_file
-from pdp_lightning.experiments.methods import NAMES
-from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.summary import Summary
-from pdp_lightning.experiments.sweep_file import Sweep
+from pdp_lightning.experiments.plan.methods import NAMES
+from pdp_lightning.experiments.results import sweep_file
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.results.summary import Summary
+from pdp_lightning.experiments.results.sweep_file import Sweep
+from pdp_lightning.flips import RECORD_FILES, Record, method_key
 
-_RESULT_FILES = f"results/{'[0-9a-f]' * 16}.json"
+_RESULT_RECORD_FILES = f"results/{'[0-9a-f]' * 16}.json"
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,9 @@ def search(places: Sequence[Path], split: str) -> Findings:
                 unreadable.append(str(error))
         return found
 
-    results = {path.stem: own for path, own in load(_RESULT_FILES, Result.load).items()}
+    results = {path.stem: own for path, own in load(_RESULT_RECORD_FILES, Result.load).items()}
     sweeps: list[Sweep] = list(load(sweep_file.FILES, Sweep.load).values())
-    records: dict[Path, Record] = load(FILES, Record.load)
+    records: dict[Path, Record] = load(RECORD_FILES, Record.load)
 
     comparisons = []
     for sweep in reversed(sweeps):
@@ -113,7 +112,7 @@ def _told_apart(results: Iterable[Result]) -> list[Result]:
 def _files(places: Sequence[Path], pattern: str) -> list[Path]:
     """Oldest first."""
     found = {path.resolve() for place in places for path in place.rglob(pattern)}
-    found |= {place.resolve() for place in places if place.is_file() and pattern == FILES}
+    found |= {place.resolve() for place in places if place.is_file() and pattern == RECORD_FILES}
     return sorted(found, key=lambda path: path.stat().st_mtime_ns)
 
 

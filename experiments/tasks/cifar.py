@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Rows, Source, Splits, require
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+from pdp_lightning.experiments.tasks.task import Task
 from pdp_lightning.experiments.tasks.vision import image_classifier
 
 SOURCE = Source(

@@ -10,9 +10,9 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import nn
 
-from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Rows, Splits
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+from pdp_lightning.experiments.tasks.task import Task
 
 _HELD_OUT = 360
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Rows, Source, Splits, require
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+from pdp_lightning.experiments.tasks.task import Task
 
 SOURCE = Source(
     "Fashion-MNIST",

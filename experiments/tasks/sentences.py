@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.utils.data import DistributedSampler
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Source, Splits, pretrained, require
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+from pdp_lightning.experiments.tasks.task import Task
 
 SST2 = Source(
     "SST-2",

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from pdp_lightning.experiments.task import Task
 from pdp_lightning.experiments.tasks.data import Source, Splits, require
 from pdp_lightning.experiments.tasks.modules import Optimization, language_model
+from pdp_lightning.experiments.tasks.task import Task
 from pdp_lightning.experiments.tasks.windows import Windows
 
 SOURCE = Source(

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning.custom import Array
 
 
 class Windows(Dataset[Any]):

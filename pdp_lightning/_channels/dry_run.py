@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import copy
-import math
 import random
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -21,10 +20,9 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
+from pdp_lightning._channels.outputs import distance, relative_change, tensors_in, tolerance_of
 from pdp_lightning._weights.layers import has_matrix, plain_name
 
-# Convolutions on CUDA use TensorFloat-32 by default, for some channel counts and not for others.
-_CUDA_TOLERANCE = 1e-2
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
 
 
@@ -41,7 +39,8 @@ class Observation:
         if error := self.error:
             raise ValueError(
                 f"The model cannot run on example_input: {type(error).__name__}: {error}. Pass "
-                "the argument of its forward, or a tuple or a dict of several, on its device."
+                "the argument of its forward, or a tuple or a dict of several, on its device. "
+                "If forward takes one dict, pass it in a tuple: (features,)."
             ) from error
 
 
@@ -58,10 +57,8 @@ class Subject:
         self.model, self._call, self._inputs, self.in_forward = model, call, inputs, in_forward
         self.modes = [False]
         """The values of `training` that it can run with."""
-        params = [param for param in model.parameters() if param.is_floating_point()]
-        self._gpus = list({param.device for param in params if param.is_cuda})
-        precision = max((torch.finfo(param.dtype).eps for param in params), default=0)
-        self._tolerance = max(math.sqrt(precision), bool(self._gpus) * _CUDA_TOLERANCE)
+        self._gpus = list({param.device for param in model.parameters() if param.is_cuda})
+        self._tolerance = tolerance_of(model)
 
     def prepared(self) -> Subject:
         """Find its modes. Only a step that takes gradients itself gets them, and their memory."""
@@ -107,7 +104,7 @@ class Subject:
             seen.place = name
 
         def leave(name: str, module: nn.Module, inputs: Any, output: Any) -> None:
-            seen.norms.setdefault(name, []).append(_distance(next(tensors_in(output))))
+            seen.norms.setdefault(name, []).append(distance(next(tensors_in(output))))
 
         with ExitStack() as hooks:
             for name, module in self.model.named_modules():
@@ -132,15 +129,9 @@ class Subject:
                     return f"changes what {name} computes"
         if error := found.error or expected.error:
             return f"fails at or after {found.place} ({type(error).__name__}: {error})"
-        if not self.agree(expected.outputs, found.outputs):
+        if relative_change(expected.outputs, found.outputs) > self._tolerance:
             return f"changes the outputs, after {found.place}"
         return None
-
-    def agree(self, expected: list[Tensor], found: list[Tensor]) -> bool:
-        return all(
-            a.shape == b.shape and _distance(a, b) <= self._tolerance * _distance(a)
-            for a, b in zip(expected, found, strict=False)
-        )
 
 
 class _NoDropout(TorchFunctionMode):
@@ -184,12 +175,6 @@ def _same_random_state(gpus: list[torch.device]) -> Iterator[None]:
         np.random.set_state(of_numpy)
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
-    if isinstance(inputs, Mapping):
-        return model(**inputs)
-    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
-
-
 def copy_of(model: nn.Module, substitutes: Mapping[int, object]) -> Any:
     """A deep copy, with `substitutes` in place of the objects that have those ids."""
     memo = dict(substitutes)
@@ -204,26 +189,3 @@ def copy_of(model: nn.Module, substitutes: Mapping[int, object]) -> Any:
             vars(twin).pop(name, None)
         vars(twin)["_compiler_ctx"] = None
     return twin
-
-
-def tensors_in(value: object) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, Mapping):
-        yield from tensors_in(list(value.values()))
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif is_dataclass(value) and not isinstance(value, type):
-        yield from tensors_in(getattr(value, "__dict__", None))
-
-
-def _distance(tensor: Tensor, other: Tensor | None = None) -> float:
-    """From `other`, or from zero. In pieces, as logits can be larger than their model."""
-    sides = [own.detach().flatten().split(2**18) for own in (tensor, other) if own is not None]
-    total = 0.0
-    for pieces in zip(*sides, strict=True):
-        first, *rest = (piece.cpu().double() for piece in pieces)  # MPS has no float64.
-        gaps = first - rest[0] if rest else first
-        total += torch.linalg.vector_norm(gaps.nan_to_num(0, 0, 0)).item() ** 2
-    return math.sqrt(total)

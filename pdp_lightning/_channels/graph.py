@@ -16,7 +16,7 @@ from pdp_lightning._channels.ties import Cost, Slices, Tie, Wiring
 from pdp_lightning._weights.blocks import Array
 
 
-def find_wiring(subject: Subject) -> Wiring:
+def find_wiring(subject: Subject, needs_costs: bool = False) -> Wiring:
     """Over all of the subject's modes. The costs are those of the first.
 
     If both modes run the same products, the subject is left with one, which saves dry runs.
@@ -25,6 +25,8 @@ def find_wiring(subject: Subject) -> Wiring:
     for training in subject.modes:
         recorder.note_outputs(subject.run(training, recorder.recording))
         counted = counted or list(recorder.products)
+    if needs_costs and recorder.uncountable:
+        raise recorder.uncountable
     places = [(node.place, node.macs) for node, _ in recorder.products]
     if places == 2 * places[: len(counted or ())]:
         del subject.modes[1:]

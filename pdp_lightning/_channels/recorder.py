@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
 from torch.utils.module_tracker import ModuleTracker
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pdp_lightning._channels.dry_run import tensors_in
 from pdp_lightning._channels.labels import FIXED, Node, Value, fits
+from pdp_lightning._channels.operations import Product, Uncountable, products
+from pdp_lightning._channels.outputs import tensors_in
 from pdp_lightning._channels.rules import Call, follow, keeps_groups_whole
 from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
@@ -47,6 +47,7 @@ class Recorder(TorchDispatchMode):
         """Those that count whether or not their results are used."""
         self.products: list[tuple[Node, bool]] = []
         """Each with whether it ran inside the model's forward."""
+        self.uncountable: Uncountable | None = None
         owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         for path, module in model.named_modules():
             held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
@@ -100,12 +101,22 @@ class Recorder(TorchDispatchMode):
             if value.labels is not None and not fits(value.labels.shape, output.shape):
                 value = Value()
             self._note(output, value._replace(node=node, shape=output.shape))
-        if packet in flop_registry:
-            node.macs = flop_registry[packet](*args, **kwargs, out_val=result) // 2
-            self.products.append((node, self._in_forward()))
+        try:
+            self._count(node, products(func, args, kwargs, result))
+        except Uncountable as error:
+            self.uncountable = error
         if node.macs or (func._schema.is_mutable and operands[0][0]._base is not None):
             self.ends.append(node)
         return result
+
+    def _count(self, node: Node, found: list[Product]) -> None:
+        for macs, factors in found:  # A recurrent layer has one for each of its weights.
+            own = node if len(found) == 1 else Node(node.place, [node])
+            if not (own.weight or own.factors):
+                values = map(self._value, reversed(factors))
+                own.weight = next((x.name for x in values if x.name and not x.active), None)
+            own.macs = macs
+            self.products.append((own, self._in_forward()))
 
     def _value(self, tensor: Tensor) -> Value:
         known = self._values.get(tensor.untyped_storage(), {}) if _is_plain(tensor) else {}

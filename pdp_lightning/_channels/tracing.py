@@ -11,8 +11,10 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from pdp_lightning._channels.configs import is_incidental, storable_widths
-from pdp_lightning._channels.dry_run import Subject, call, copy_of, raise_if_out_of_memory
+from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
+from pdp_lightning._channels.operations import Uncountable
+from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.surgery import Anatomy
 from pdp_lightning._channels.ties import Request, Tie, Wiring
 from pdp_lightning._weights.layers import is_linear
@@ -51,7 +53,9 @@ def trace(
         )
     with torch.inference_mode(False):
         try:
-            wiring = find_wiring(subject := copy_to_trace().prepared())
+            wiring = find_wiring(subject := copy_to_trace().prepared(), request.budget)
+        except Uncountable:
+            raise
         except Exception as error:
             raise_if_out_of_memory(error)
             raise ValueError(

@@ -76,7 +76,8 @@ def put_hard_weights(weights: dict[str, Any], state: State, engine: Engine) -> N
 
 def warn_of_replacement(place: str) -> None:
     warn(
-        f"Your code put weights with too few zeros into {place}, as an average does. The current "
-        "mask was applied to them, so that they have the sparsity that was logged. Validate the "
-        "result, above all if they come from early in the run."
+        f"Your code put weights with too few zeros into {place}: an average, or those of an epoch "
+        "before the mask was finished. The mask was applied to them, so that they have the "
+        "sparsity that was logged, but early weights score badly under it. Validate the result, "
+        "and keep your own best weights only once the callback's is_settled is True."
     )

@@ -1,4 +1,4 @@
-"""What pruning has to know of optimizers, their wrappers, scalers and schedulers."""
+"""What pruning has to know of optimizers, their wrappers and scalers."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 import torch
 from torch.optim import LBFGS, Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from pdp_lightning._weights.shards import Shards, local
 
@@ -19,7 +18,8 @@ def unwrapped(optimizer: Optimizer) -> Optimizer:
     return optimizer
 
 
-def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
+def checked_optimizers(given: Sequence[Optimizer]) -> list[Optimizer]:
+    optimizers = list(map(unwrapped, given))
     for optimizer in optimizers:
         if not hasattr(optimizer, "param_groups"):
             raise TypeError(f"Pruning needs a torch optimizer, not a {type(optimizer).__name__}.")
@@ -37,12 +37,7 @@ def check_optimizers(optimizers: Sequence[Optimizer]) -> None:
                 f"Pruning does not support {type(optimizer).__name__}: a schedule-free optimizer "
                 "rewrites the weights in eval() and train(). Use SGD or AdamW with a schedule."
             )
-
-
-def hold_plateau(scheduler: object) -> None:
-    """Make ReduceLROnPlateau forget the provisional scores so far."""
-    if isinstance(scheduler, ReduceLROnPlateau):
-        scheduler.best, scheduler.num_bad_epochs = scheduler.mode_worse, 0
+    return optimizers
 
 
 def repeated_closure(optimizer: Optimizer) -> ValueError:

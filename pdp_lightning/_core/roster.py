@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
@@ -21,6 +20,7 @@ from pdp_lightning._weights.layers import (
     matching,
     take_inventory,
 )
+from pdp_lightning._weights.shards import from_first_rank
 from pdp_lightning._weights.structure import Structure
 from pdp_lightning._weights.usage import Usage
 
@@ -32,7 +32,7 @@ class Roster:
     """The first step is a trial: it shows which weights learn, and which are linear maps."""
 
     def __init__(self, model: nn.Module, method: Method, replicated: bool) -> None:
-        self._model, self._method, self.replicated = model, method, replicated
+        self._model, self._method, self._replicated = model, method, replicated
         self.wiring: Wiring | None = None
         self.idle: dict[Layer, str] = {}
         """The candidates that do not train yet."""
@@ -60,13 +60,6 @@ class Roster:
         self.stop_watching()
         self._take_inventory(strict=False)
 
-    def agree_on(self, wiring: Wiring | None) -> None:
-        """The first rank's counts, as the ranks' batches may differ in length."""
-        agreed = [wiring]
-        if wiring and self.replicated:
-            dist.broadcast_object_list(agreed)
-        self.wiring = agreed[0]
-
     def watch(self) -> None:
         if self.on_trial and self._usage is None and (custom := self._custom_layers()):
             self._usage = Usage(custom)
@@ -86,10 +79,8 @@ class Roster:
             return False  # A skipped batch shows nothing.
         if self._usage:
             seen = {x.name: axis for x, axis in self._usage.input_axes().items()}
-            agreed = [{n: axis for n, axis in seen.items() if n not in self.without_gradient}]
-            if self.replicated:  # Ranks may have taken different branches.
-                dist.broadcast_object_list(agreed)
-            self._axes = agreed[0]
+            seen = {n: axis for n, axis in seen.items() if n not in self.without_gradient}
+            self._axes = from_first_rank(seen, self._replicated)  # Ranks may take other branches.
         self.stop_watching()
         self.on_trial = False
         self.without_gradient -= {layer.name for layer in self.idle}  # Such as frozen ones.

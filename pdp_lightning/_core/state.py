@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import fields, replace
 from typing import Any
 
 from torch import Tensor
@@ -11,13 +11,43 @@ from torch import Tensor
 from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
 from pdp_lightning._weights.layers import Layer
+from pdp_lightning.files import check_version
 
 FORMAT = "pdp-lightning"
-VERSION = 2
+VERSION = 3
 
 
-def stamped(state: State, method: Method) -> State:
-    settings = {"settings": method.describe(), "left_out": list(method.left_out)}
+class Results:
+    """What a run has done so far, on whatever holds its state."""
+
+    def masks(self) -> dict[str, Tensor]:
+        """Each pruned weight's keep (True) or prune (False) decisions, by name."""
+        return self._copies("keep")
+
+    def stored_weights(self) -> dict[str, Tensor]:
+        """The weights behind the mask, by name. Pruned entries have the values they return with."""
+        return self._copies("weight")
+
+    @property
+    def total_flips(self) -> int:
+        """How many keep/prune decisions have changed, over all steps so far."""
+        rows = [entry["numbers"] for entry in self._state()["layers"].values()]
+        return sum(row.get("regrown", 0) + row.get("dropped", 0) for row in rows)
+
+    @property
+    def extra_parameters(self) -> int:
+        """How many variables the method learns beside the model's own."""
+        return int(self._state()["extra_parameters"])
+
+    def _copies(self, kind: str) -> dict[str, Tensor]:
+        return {name: x["tensors"][kind].clone() for name, x in self._state()["layers"].items()}
+
+    def _state(self) -> State:
+        raise NotImplementedError
+
+
+def stamped(state: State, method: Method, left_out: list[str]) -> State:
+    settings = {"settings": method.describe(), "left_out": left_out}
     return {"format": FORMAT, "version": VERSION} | settings | state
 
 
@@ -30,43 +60,38 @@ def find(checkpoint: Mapping[str, Any]) -> State | None:
 def migrated(state: State) -> State:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise ValueError("This is no pruning state. Pass what Pruner.state_dict() returned.")
-    if state.get("version") == 1:
-        return state | {"version": 2, "left_out": _left_out_in_version_1(state["settings"])}
-    if state.get("version") != VERSION:
-        raise ValueError(
-            f"The checkpoint's pruning state has format version {state.get('version')}, and this "
-            f"pdp-lightning reads up to version {VERSION}. Upgrade pdp-lightning to use it."
-        )
+    check_version("The checkpoint's pruning state", state["version"], VERSION)
+    if state["version"] == 1:
+        state = state | {"version": 2, "left_out": _left_out_in_version_1(state["settings"])}
+    if state["version"] == 2:  # Its plan was laid out for good.
+        pace = {"origin": state["position"], "seconds": 0.0, "stop_at": None}
+        state = state | {
+            "version": 3,
+            "settings": state["settings"] | state.get("hyperparameters", {}),
+            "pace": pace | {"waiting": False, "follows_phases": False},
+            "gradient_limit": math.inf,
+            "is_judged": state["position"] >= state["plan"]["anneal_end"],
+        }
     return state
 
 
-def resumed_method(method: Method, state: State) -> Method:
-    """`method`, with the stored value for each setting that both calls left to the defaults."""
-    state = migrated(state)
+def resumed_method(given: Method, state: State) -> tuple[Method, list[str]]:
+    """With the stored value for each setting that both calls left out, and the names of those."""
+    state, method = migrated(state), given.resolved()
     now = method.describe()
     if state["settings"]["method"] != now["method"]:
         _refuse_changes(state["settings"], now, ["method"])
     earlier = method.earlier_values()
     saved = earlier | state["settings"]
-    left_out = {*state["left_out"], *(earlier.keys() - state["settings"].keys())}
-    names = {f.name for f in fields(method)} & saved.keys()
-    inherited = {
-        name: saved[name]
-        for name in names.intersection(left_out, method.left_out)
-        if saved[name] != now.get(name)
-    }
+    absent = earlier.keys() - state["settings"].keys()
+    left_out = [name for name in given.left_out if name in {*state["left_out"], *absent}]
+    inherited = {n: saved[n] for n in left_out if n in saved and saved[n] != now.get(n)}
     now |= inherited
     # Any other setting that the state lacks is one that a user's own method has gained.
-    compared = [name for name in now | saved if name in saved or name == "pattern"]
-    _refuse_changes(saved, now, compared)
-    resumed = replace(method, **inherited)
-    resumed.left_out = [name for name in method.left_out if name in left_out]
-    return resumed
-
-
-def check_hyperparameters(state: State, now: Mapping[str, Any]) -> None:
-    saved = state.get("hyperparameters", {})
-    _refuse_changes(saved, now, saved.keys() & now.keys())
+    _refuse_changes(
+        saved, now, [name for name in now | saved if name in saved or name == "pattern"]
+    )
+    return method.replaced(**inherited).resolved(), left_out
 
 
 def check_layers(state: State, candidates: Collection[Layer]) -> None:
@@ -90,15 +115,6 @@ def map_tensors(state: State, change: Callable[[Tensor, list[int]], Tensor | Non
         for name, entry in state["layers"].items()
     }
     return state | {"layers": layers}
-
-
-def copies(state: State, kind: str) -> dict[str, Tensor]:
-    return {name: entry["tensors"][kind].clone() for name, entry in state["layers"].items()}
-
-
-def total_flips(state: State) -> int:
-    numbers = [entry["numbers"] for entry in state["layers"].values()]
-    return sum(row.get("regrown", 0) + row.get("dropped", 0) for row in numbers)
 
 
 def _left_out_in_version_1(settings: Mapping[str, Any]) -> list[str]:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from dataclasses import replace
 
 from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._core.pace import Pace
 from pdp_lightning._core.roster import NO_GRADIENT, Roster, listed
 from pdp_lightning._engine.engine import Engine
+from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
-from pdp_lightning._methods.schedule import Clock, Plan
+from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.budget import LOWEST
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import EXCLUDED, Layer
@@ -67,20 +68,15 @@ def warn_if_not_taken_over(names: Collection[str], roster: Roster) -> None:
         warn(f"A pruned layer was replaced, and the new one is dense: {listed(idle)}.")
 
 
-def compare_lengths(saved: Clock, now: Clock, plan: Plan) -> None:
-    """A resumed run keeps its saved plan, so it has to be long enough for it."""
-    if (saved.epochs, saved.max_steps) == (now.epochs, now.max_steps):
-        return
-    end = replace(now, per_epoch=saved.per_epoch).total
-    if end is not None and end < plan.ramp_end:
-        raise ValueError(
-            f"The saved run had {saved.total} steps and reaches its target at step "
-            f"{plan.ramp_end}, but this one ends at step {end}. Restore the run's length."
+def compare_lengths(state: State, pace: Pace) -> None:
+    """A run that is resumed with other limits keeps its saved plan, if that fits."""
+    saved, now = Clock(**state["clock"]), pace.clock
+    if saved.expected and (saved.epochs, saved.max_steps) != (now.epochs, now.max_steps):
+        verb = "keeps" if pace.plan.anneal_end == state["plan"]["anneal_end"] else "shortens"
+        warn(
+            f"The saved run had {saved.total} steps, and this one has {now.total or 'no limit'}. "
+            f"Pruning {verb} the saved schedule, which ends at step {pace.plan.anneal_end}."
         )
-    warn(
-        f"The saved run had {saved.total} steps, and this one has {end}. Pruning keeps the saved "
-        f"schedule, which reaches the target at step {plan.ramp_end}."
-    )
 
 
 def warn_if_pruned_before(engine: Engine) -> None:
@@ -95,18 +91,11 @@ def warn_if_pruned_before(engine: Engine) -> None:
         )
 
 
-def warn_if_off_target(engine: Engine) -> None:
-    zeros = int(engine.storage.zeros().sum())
+def warn_if_off_target(engine: Engine, pace: Pace, zeros: int) -> None:
     allocation, size, masked = engine.allocation, engine.sizes.sum(), engine.pruned.sum()
     found = f"The model has {zeros:,} zeros in {size:,} prunable weights ({zeros / size:.2%})"
-    if not engine.at_target:
-        warn_cut_short(engine, "ended", zeros)
-    elif not engine.settled:
-        warn(
-            f"Training ended at step {engine.position:,}, at the target sparsity but before "
-            f"annealing ends at step {engine.plan.anneal_end:,}. Rounding a warm mask can "
-            "cost much accuracy. Resume from a checkpoint to finish."
-        )
+    if not engine.settled:
+        warn_unfinished(engine, pace, "ended")
     elif not engine.method.targeted:
         return
     elif zeros > masked:
@@ -124,12 +113,18 @@ def warn_if_off_target(engine: Engine) -> None:
         )
 
 
-def warn_cut_short(engine: Engine, event: str, zeros: int) -> None:
-    reached, due = f"{zeros / engine.sizes.sum():.2%} sparsity", engine.allocation.share(1)
-    if engine.method.macs:
-        reached, due = f"{engine.macs:.2%} of its operations", engine.method.macs
+def warn_unfinished(engine: Engine, pace: Pace, event: str) -> None:
+    reached, due = f"{engine.pruned.sum() / engine.sizes.sum():.2%} sparsity", engine.method.macs
+    if due:
+        reached = f"{engine.macs:.2%} of its operations"
+    facts = (
+        [] if engine.at_target else [f"short of the {due or engine.allocation.share(1):.2%} due"]
+    )
+    if engine.method.is_soft and engine.thresholds.any():
+        facts.append("with a mask that has not cooled, so it may score far worse than it will")
     warn(
-        f"Training {event} at step {engine.position:,} with the model at {reached}, short of the "
-        f"{due:.2%} due at step {engine.plan.ramp_end:,}. Resume from a checkpoint to finish "
-        "pruning."
+        f"Training {event} at step {engine.position:,} and left the model at {reached}, "
+        f"{', and '.join(facts)}. Resume from a checkpoint to go on. To finish within "
+        f"{pace.landing()[1] - engine.position:,} steps instead, call land() on the pruning "
+        "callback or the Pruner when you resume."
     )

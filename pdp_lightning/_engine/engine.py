@@ -111,6 +111,7 @@ class Engine:
         self.swapper.absorb_edits(self.storage.blocks)
         self.swapper.invalidate()
         self.formulas.adopt_numbers()
+        self.formulas.clipping.read()
         if self.formulas.met_overflow:
             self.formulas.met_overflow = False
             self._check_finite()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pdp_lightning._engine.clipping import ClipMeter
 from pdp_lightning._methods.method import LayerLearner, LayerNumbers, LayerStep, Method, Step
 from pdp_lightning._methods.schedule import Plan
 from pdp_lightning._patterns.chooser import Scorer
@@ -32,16 +33,20 @@ class Formulas:
         if taken := _TAKEN_NAMES.intersection(names):
             raise ValueError(f"{method.name} cannot call a statistic {taken.pop()!r}. Rename it.")
         rows = [scope.row_multiple(layer) for layer in scope.layers + scope.followers]
+        cuts = None if method.whole_layers else rows
         self.method = method
         self.storage = Storage(
-            scope.layers, scope.followers, optimizers, names, method.keep_zeros, rows
+            scope.layers, scope.followers, optimizers, names, method.keep_zeros, cuts
         )
+        if method.whole_layers and self.storage.shards.group:
+            raise ValueError(f"{method.name} needs whole layers, which FSDP2 splits. Use DDP.")
         self.kernels = self.storage.kernels
         self.chooser = scope.chooser(self.storage, Scorer(self._scores, method.signed))
         self._learner = method if isinstance(method, LayerLearner) else None
         self.numbers = self._learner.first_numbers(len(scope.layers)) if self._learner else {}
         self._learned: LayerNumbers = {}
         """The numbers after this batch's steps. They take effect with the next mask."""
+        self.clipping = ClipMeter(self.storage.shards)
         self.met_overflow = False
         """Whether the statistics were spared gradients that may have ruined the weights."""
         self.adopt_numbers()
@@ -83,10 +88,11 @@ class Formulas:
         return sum(len(sizes) if name in self.numbers else int(sizes.sum()) for name in learned)
 
     def delivered(self, block: Block) -> Tensor:
-        return self.method.delivered(self._weight(block), self.chooser.cut(block, self.cooled))
+        weights = self.method.delivered(*self._arguments(block))
+        return weights.where(block.keep, 0) if self.method.is_one_formula else weights
 
     def effective(self, block: Block) -> Tensor:
-        return self.method.effective(self._weight(block), self.chooser.cut(block, self.cooled))
+        return self.method.effective(*self._arguments(block))
 
     @contextmanager
     def converting(
@@ -106,25 +112,26 @@ class Formulas:
         groups = cache(lambda: parameter_groups(storage.matrices, optimizer))
         sums: dict[Block, Tensor] = {}
         if method.is_soft:
-            self.chooser.before_gradients(blocks)
+            self.chooser.before_gradients(blocks, self._pulls)
         if observing := method.observes(position, plan):
             rms = storage.gradient_rms([b for b in blocks if not storage.follows(b)]) / scale
             # A skipped batch says nothing, and the user's code may yet discard NaN gradients.
             size = float(to_numpy(rms))
             observing = 0 < size < np.inf
             self.met_overflow |= not np.isfinite(size)
+            unclipped = self.clipping.share(rms)
 
         @cache
         def setting(name: str) -> PerLayer:
             return PerLayer(np.array([float(group.get(name) or 0) for group in groups()]), kernels)
 
         def convert(block: Block) -> None:
-            weight, cut = self._weight(block), self.chooser.cut(block, self.cooled, method.is_soft)
+            weight, cut = self._arguments(block, traced=method.is_soft)
             with storage.gradient(block) as target:
                 grad = target.to(kernels.dtype)
                 grad = grad if block.held is None else grad.masked_fill(block.held, 0)
                 unscaled, mask = grad if scale == 1 else grad / scale, method.soft_mask(cut)
-                if mask is None:  # An estimate need not be linear in the gradient.
+                if mask is None and not method.is_one_formula:  # An estimate need not be linear.
                     converted = method.gradient(weight, unscaled, mask, cut)
                     converted = converted if scale == 1 else converted * scale
                 else:  # The chain rule is, and a unit's part of it has been read with the scale.
@@ -133,18 +140,24 @@ class Formulas:
                     summand = self._learner.summand(weight, unscaled, cut)
                     sums[block] = kernels.reduce(block, summand, "sum")
                 if observing and not storage.follows(block):
+                    shaped = partial(self._shaped, block)
                     step = Step(
                         position,
                         plan,
                         optimizer,
                         lambda name: setting(name).over(block),
                         rms,
-                        lambda: cut.hard_mask if mask is None else cut.spread(mask),
+                        lambda: shaped(cut.hard_mask if mask is None else cut.spread(mask)),
+                        unclipped,
                     )
-                    method.observe(weight, unscaled, block.statistics, step)
+                    statistics = {name: shaped(x) for name, x in block.statistics.items()}
+                    method.observe(shaped(weight), shaped(unscaled), statistics, step)
                 target.copy_(converted)
 
         yield convert
+        if observing and isinstance(optimizer, torch.optim.SGD):  # Others undo a scale.
+            params = [x.param for x, group in zip(storage.matrices, groups(), strict=True) if group]
+            self.clipping.watch(params, rms, scale)
         if self._learner:
             totals = kernels.by_layer(sums, list(sums.values()), len(storage.matrices))
             self._learned = self._learned or {n: x.copy() for n, x in self.numbers.items()}
@@ -152,10 +165,25 @@ class Formulas:
             layers = LayerStep(optimizer, groups(), totals, self.thresholds(), kept)
             self._learner.learn(self._learned, layers)
 
-    def _weight(self, block: Block) -> Tensor:
-        return block.weight.to(self.kernels.dtype)
+    def _arguments(self, block: Block, traced: bool = False) -> tuple[Tensor, Cut]:
+        cut, own = self.chooser.cut(block, self.cooled, traced), self.method.is_one_formula
+        return block.weight.to(self.kernels.dtype, copy=own), cut.by_weight() if own else cut
+
+    def _pulls(self, block: Block) -> Tensor:
+        grad = self.storage.read_gradient(block).to(self.kernels.dtype)
+        if not self.method.is_one_formula:
+            return grad * block.weight
+        weight, cut = self._arguments(block)
+        return self.method.partials(weight, grad, cut)[1]
+
+    def _shaped(self, block: Block, flat: Tensor) -> Tensor:
+        if not self.method.whole_layers or len(flat) < len(block.keep):
+            return flat
+        return flat.view(block.pieces[0].shape)
 
     def _scores(self, weight: Tensor, block: Block, span: slice) -> Tensor:
-        statistics = {name: values[span] for name, values in block.statistics.items()}
+        if self.method.whole_layers and span != slice(None):
+            return self._scores(block.weight.to(weight.dtype), block, slice(None))[span]
+        statistics = {n: self._shaped(block, x[span]) for n, x in block.statistics.items()}
         statistics |= {name: values.over(block, span) for name, values in self._uploaded.items()}
-        return self.method.importance(weight, statistics)
+        return self.method.importance(self._shaped(block, weight), statistics).reshape(-1)

@@ -32,6 +32,7 @@ def capture(engine: Engine) -> State:
         "plan": asdict(engine.plan),
         "position": engine.position,
         "fraction": engine.fraction,
+        "gradient_limit": float(engine.formulas.clipping.limit),
         "extra_parameters": engine.formulas.extra_parameters(),
         "layers": {
             layer.name: {
@@ -50,6 +51,8 @@ def restore(engine: Engine, state: State) -> None:
     """Layers that `state` lacks join the run, on a new ramp. The parameters stay as they are."""
     storage, chooser = engine.storage, engine.chooser
     engine.position, engine.fraction = state["position"], state["fraction"]
+    limit = np.array(state["gradient_limit"])
+    engine.formulas.clipping.limit = storage.kernels.upload(limit)
     saved = {
         index: state["layers"][layer.name]
         for index, layer in enumerate(storage.layers)

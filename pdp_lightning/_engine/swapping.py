@@ -31,11 +31,13 @@ class Swapper:
         self.formulas, self.storage, self.kernels = formulas, formulas.storage, formulas.kernels
         self.current = dict.fromkeys(self.storage.blocks, View.HARD)
         self._fingerprints: dict[Block, object] = {}
-        self._set_aside: dict[Block, Tensor] = {}
+        self._set_aside: dict[Block, Tensor | None] = {}
+        """What the parameters held before a validation. None stands for the hard weights."""
 
     @property
     def at_rest(self) -> bool:
-        return all(view is View.HARD for view in self.current.values())
+        is_previewing = any(values is None for values in self._set_aside.values())
+        return not is_previewing and all(view is View.HARD for view in self.current.values())
 
     def holding(self, view: View) -> list[Block]:
         return [block for block, current in self.current.items() if current is view]
@@ -86,7 +88,7 @@ class Swapper:
             self._write(block, self._render(block, self.current[block]))
 
     def mask_edits(self, refill: bool, undoable: bool) -> None:
-        """Mask weights that were swapped in, such as an average, until `unmask_edits`.
+        """Mask weights that were swapped in, such as an average, until `put_back`.
 
         With `refill`, a kept weight that is zero there takes its current value.
         """
@@ -98,14 +100,22 @@ class Swapper:
                 now = torch.where(now == 0, self.formulas.delivered(block).to(now.dtype), now)
             self.storage.write(block, now.where(block.keep, 0))
 
-    def unmask_edits(self) -> None:
+    def preview(self) -> None:
+        """At rest: show the effective weights until `put_back`, whatever the parameters hold."""
+        edited = set(self.edited(self.current))
+        for block in self.current:
+            self._set_aside[block] = self.storage.read(block).clone() if block in edited else None
+            self.storage.write(block, self.formulas.effective(block))
+
+    def put_back(self) -> None:
         while self._set_aside:
-            block, values = self._set_aside.popitem()
-            self.storage.write(block, values)
+            block, values = next(iter(self._set_aside.items()))
+            self.storage.write(block, self.formulas.delivered(block) if values is None else values)
+            del self._set_aside[block]
 
     def pruned(self, block: Block) -> Tensor:
         """The hard-pruned weights, with any edits at rest, whatever the parameters hold."""
-        if self.current[block] is View.HARD:
+        if self.current[block] is View.HARD and block not in self._set_aside:
             return self.storage.read(block).where(block.keep, 0)
         return self.formulas.delivered(block).to(block.weight.dtype)
 

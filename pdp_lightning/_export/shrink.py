@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pdp_lightning._channels.configs import fit_configs
-from pdp_lightning._channels.dry_run import Observation, Subject, call, copy_of
+from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
 from pdp_lightning._channels.graph import find_wiring
+from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Wiring

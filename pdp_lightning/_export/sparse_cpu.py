@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from pdp_lightning._channels.dry_run import Subject, call, copy_of
+from pdp_lightning._channels.dry_run import Subject, copy_of
+from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.sizes import keep_from_fused_kernels
 from pdp_lightning._export.timing import median_seconds
 from pdp_lightning._warn import warn

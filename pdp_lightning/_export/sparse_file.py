@@ -16,18 +16,34 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from pdp_lightning._files import write_atomically
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.shards import is_sharded
+from pdp_lightning.files import NewerFormat, check_replaceable, check_version, write_atomically
 
 FORMAT = "pdp-lightning sparse"
 VERSION = 2
+MOST_DIMENSIONS = 64
 
 
-def save_sparse(model: nn.Module | Mapping[str, Tensor], path: str | PathLike[str]) -> None:
-    """Save a model's state dict without its zeros. `load_sparse` returns it bit for bit."""
+def save_sparse(
+    model: nn.Module | Mapping[str, Tensor], path: str | PathLike[str], *, overwrite: bool = False
+) -> None:
+    """Save a model's state dict without its zeros. `load_sparse` returns it bit for bit.
+
+    Args:
+        overwrite: Replace a file that this library did not write.
+    """
+    check_replaceable(path, is_sparse_file, overwrite)
     state = model.state_dict() if isinstance(model, nn.Module) else model
-    write_atomically(Path(path), encode_sparse(state))
+    write_atomically(path, encode_sparse(state))
+
+
+def is_sparse_file(path: Path) -> bool:
+    try:
+        with safe_open(path, "numpy") as file:
+            return (file.metadata() or {}).get("format") == FORMAT
+    except SafetensorError:
+        return False
 
 
 def encode_sparse(state: Mapping[str, Tensor]) -> bytes:
@@ -60,22 +76,20 @@ def load_sparse(path: str | PathLike[str]) -> dict[str, Tensor]:
         with safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             _require(metadata.get("format") == FORMAT, "it is a safetensors file of another kind")
-            if (version := int(metadata["version"])) <= VERSION:
-                entries, names = json.loads(metadata["tensors"]), json.loads(metadata["names"])
-                stored = set(file.keys())
-                tensors = [_decode(file, stored, n, **entry) for n, entry in enumerate(entries)]
-                if version != 1 or "sha256" in metadata:  # Version 1 had none.
-                    intact = metadata["sha256"] == _checksum(metadata, stored, file.get_tensor)
-                    _require(intact, "its checksum does not match")
-                return {name: tensors[number] for name, number in dict(names).items()}
+            check_version(path, version := int(metadata["version"]), VERSION)
+            entries, names = json.loads(metadata["tensors"]), json.loads(metadata["names"])
+            stored = set(file.keys())
+            tensors = [_decode(file, stored, n, **entry) for n, entry in enumerate(entries)]
+            if version != 1 or "sha256" in metadata:  # Version 1 had none.
+                intact = metadata["sha256"] == _checksum(metadata, stored, file.get_tensor)
+                _require(intact, "its checksum does not match")
+            return {name: tensors[number] for name, number in dict(names).items()}
+    except NewerFormat:
+        raise
     except (SafetensorError, ValueError, LookupError, TypeError, RuntimeError) as error:
         raise ValueError(
             f"{path} is damaged, or is not from save_sparse: {error}. Copy or save it again."
         ) from error
-    raise ValueError(
-        f"{path} has format version {version}, and this pdp-lightning reads up to version "
-        f"{VERSION}. Upgrade pdp-lightning."
-    )
 
 
 def _checksum(header: Mapping[str, str], keys: Iterable[str], read: Callable[[str], Array]) -> str:
@@ -94,7 +108,7 @@ def _check_plain(name: str, tensor: object) -> None:
     if "_packed_params" in name or (isinstance(tensor, Tensor) and _is_quantized(tensor)):
         raise ValueError(
             f"{name} is quantized, and is not a plain, dense tensor. Store such a model with "
-            "torch.save, or write it with `pdp export --int8`. Or save it before quantizing."
+            "torch.save, or write it with save_onnx(int8=True). Or save it before quantizing."
         )
     if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_meta:
         raise ValueError(
@@ -125,6 +139,9 @@ def _decode(file: Any, stored: set[str], number: int, dtype: str, shape: list[in
     if not isinstance(kind, torch.dtype):
         raise ValueError(f"this torch has no dtype {dtype!r}")
     _require(not dtype.startswith("q"), f"tensor {number} is quantized, and has no scale")
+    _require(
+        len(shape) <= MOST_DIMENSIONS, f"tensor {number} has over {MOST_DIMENSIONS} dimensions"
+    )
     misfit = f"the shape {shape} of tensor {number} does not fit its data"
     _require(all(type(side) is int and side >= 0 for side in shape), misfit)
     size, values = math.prod(shape), file.get_tensor(f"{number}.values").view(f"V{kind.itemsize}")

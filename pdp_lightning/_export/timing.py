@@ -7,10 +7,18 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from pdp_lightning._weights.blocks import Array
+
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], patience: float) -> list[float]:
+    return np.median(timed_rounds(calls, patience), 0).tolist()
+
+
+def timed_rounds(
+    calls: Sequence[Callable[[], object]], patience: float, least: int = _LEAST_ROUNDS
+) -> Array:
     """The calls take turns for about `patience` seconds, so that all meet the same noise."""
 
     def seconds(call: Callable[[], object]) -> float:
@@ -21,6 +29,6 @@ def median_seconds(calls: Sequence[Callable[[], object]], patience: float) -> li
     for call in calls:
         call()
     rounds: list[list[float]] = []
-    while len(rounds) < _LEAST_ROUNDS or (np.sum(rounds) < patience and len(rounds) < _MOST_ROUNDS):
+    while len(rounds) < least or (np.sum(rounds) < patience and len(rounds) < _MOST_ROUNDS):
         rounds.append(list(map(seconds, calls)))
-    return np.median(rounds, 0).tolist()
+    return np.array(rounds)

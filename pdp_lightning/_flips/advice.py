@@ -21,7 +21,8 @@ def advise(record: Record) -> list[str]:
 
 
 def _wide_gap(record: Record) -> str | None:
-    if record.gap is None or record.gap < WIDE_GAP:
+    # A run that ended before its mask had cooled has been told so.
+    if (record.gap or 0) < WIDE_GAP or record.steps[-1] < record.plan["anneal_end"]:
         return None
     return (
         f"Wide soft-to-hard gap: rounding the mask moved the weights by {record.gap:.0%} of their "

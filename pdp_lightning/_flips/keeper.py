@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from pdp_lightning._flips.advice import advise
@@ -24,7 +23,7 @@ class RecordKeeper:
 
     def __init__(
         self,
-        folder: Callable[[], Path | None],
+        folder: Callable[[], str | None],
         candidates: Sequence[Layer],
         saved: Mapping[str, Any] | None,
     ) -> None:
@@ -74,4 +73,4 @@ class RecordKeeper:
     def _write(self) -> None:
         with self.failures.surviving("write the flip record"):
             if is_first_rank() and (folder := self._folder()):
-                self.record().save(folder / FILES.replace("*", self.recorder.id))
+                self.record().save(f"{folder}/{FILES.replace('*', self.recorder.id)}")

@@ -22,6 +22,7 @@ from pdp_lightning._flips.charts import INK, Chart, FlipGrid, HeatMap, Series
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning._weights.blocks import Array
+from pdp_lightning.files import MARK
 
 _STYLE: Any = {
     "font.size": 9,
@@ -66,7 +67,9 @@ def as_pdf(chart: Chart) -> bytes:
             if not isinstance(chart.series[0].x, list):
                 names = [_text(series.name) for series in chart.series]
                 figure.legend(handles, names, loc="outside right center", fontsize=8)
-        figure.savefig(content := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+        figure.savefig(
+            content := io.BytesIO(), format="pdf", metadata={"CreationDate": None, "Creator": MARK}
+        )
     return content.getvalue()
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from pdp_lightning._files import write_atomically
 from pdp_lightning._weights.blocks import Array
+from pdp_lightning.files import NewerFormat, check_version, write_atomically
 
 FORMAT = "pdp-lightning flips"
 VERSION = 1
@@ -90,7 +90,7 @@ class Record:
         count = len(self.arrays["flip_counts"])
         return np.unpackbits(self.points("pruned_bits"), axis=1, count=count).view(bool)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | Path) -> None:
         header: dict[str, Any] = {"format": FORMAT, "version": VERSION} | vars(self)
         header["layers"] = [asdict(layer) for layer in self.layers]
         arrays = header.pop("arrays") | {"header": np.frombuffer(json.dumps(header).encode(), "u1")}
@@ -104,15 +104,14 @@ class Record:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
                 arrays = dict(content)
             header = json.loads(arrays.pop("header").tobytes())
-            version = header.pop("version") if header.pop("format") == FORMAT else None
-            if version is not None and version <= VERSION:
-                layers = [LayerMap(**layer) for layer in header.pop("layers")]
-                return cls(**header, layers=layers, arrays=arrays)
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error):
-            version = None
-        if version is None:
-            raise ValueError(f"{path} is damaged, or is not a flip record. Restore or remove it.")
-        raise ValueError(
-            f"{path} has format version {version}, and this pdp-lightning reads version "
-            f"{VERSION}. Upgrade pdp-lightning."
-        )
+            if header.pop("format") != FORMAT:
+                raise ValueError
+            check_version(path, header.pop("version"), VERSION)
+            layers = [LayerMap(**layer) for layer in header.pop("layers")]
+            return cls(**header, layers=layers, arrays=arrays)
+        except NewerFormat:
+            raise
+        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            raise ValueError(
+                f"{path} is damaged, or is not a flip record. Restore or remove it."
+            ) from error

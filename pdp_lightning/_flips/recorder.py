@@ -59,9 +59,9 @@ class Recorder:
         engine.on_flips = self._counter.add
         clock = engine.clock
         if not self._points.period:
-            self._points.period = math.ceil((clock.total or 1) / _POINTS)
-            self._frames.period = math.ceil((clock.total or 1) / _FRAMES)
-            if clock.per_epoch and (clock.total or math.inf) >= _FEWEST_EPOCHS * clock.per_epoch:
+            self._points.period = math.ceil((clock.expected or 1) / _POINTS)
+            self._frames.period = math.ceil((clock.expected or 1) / _FRAMES)
+            if clock.per_epoch and (clock.expected or math.inf) >= _FEWEST_EPOCHS * clock.per_epoch:
                 self._frames.period = (
                     math.ceil(self._frames.period / clock.per_epoch) * clock.per_epoch
                 )
@@ -115,7 +115,9 @@ class Recorder:
             name=name,
             method=engine.method.name,
             settings=engine.method.describe(),
-            plan=asdict(engine.plan),
+            plan=dict(
+                zip(("ramp_start", "ramp_end", "anneal_end"), engine.plan.bounds, strict=True)
+            ),
             per_epoch=engine.clock.per_epoch,
             finished=gap is not None,
             gap=gap,

@@ -19,10 +19,13 @@ def as_text(name: str) -> str:
     return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name
 
 
-def wandb_media(record: Record, pictures: dict[str, Array]) -> dict[str, Any]:
+def wandb_media(record: Record, pictures: dict[str, Array] | None = None) -> dict[str, Any]:
     import wandb
     from PIL import Image
 
+    from pdp_lightning._flips.pictures import draw  # Matplotlib takes a second to import.
+
+    pictures = pictures or dict(draw(record))
     media: dict[str, Any] = {n: wandb.Image(Image.fromarray(x)) for n, x in pictures.items()}
     counts = record.arrays["flip_counts"]
     histogram = np.histogram(counts, run_charts.flip_count_bins(counts)[0])

@@ -32,11 +32,15 @@ class Step:
     """Over all the prunable weights that this optimizer steps."""
     mask: Callable[[], Tensor]
     """The mask that each weight has just trained under."""
+    unclipped: Tensor | float = 1.0
+    """Under SGD, the share of this gradient that clipping will leave, going by earlier steps."""
 
 
 @dataclass
 class Method(Settings):
     """A dataclass of hyperparameters, with formulas on plain tensors.
+
+    The shortest method overrides `effective` alone, and autograd differentiates it.
 
     Formulas work entry by entry, as they get flat tensors that may hold parts of several layers.
     They must leave their arguments as they are; only `observe` writes, to the statistics.
@@ -46,6 +50,8 @@ class Method(Settings):
     """Whether scores are ranked as they are, and not by their magnitude."""
     learned: ClassVar[tuple[str, ...]] = ()
     """The statistics and layer numbers that count as extra parameters."""
+    whole_layers: ClassVar[bool] = False
+    """Whether `importance` and `observe` get one whole layer at a time, in its own shape."""
 
     def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
         """The score x of each weight. The lowest are pruned."""
@@ -71,26 +77,47 @@ class Method(Settings):
         return None
 
     def gradient(self, weight: Tensor, grad: Tensor, mask: Tensor | None, cut: Cut) -> Tensor:
-        """From ∂L/∂ŵ to ∂L/∂w: a soft mask's true gradient, or else `grad` where it is kept."""
+        """From ∂L/∂ŵ to ∂L/∂w: the true gradient of a soft mask or of `effective`."""
+        if self.is_one_formula:
+            direct, by_score = self.partials(weight, grad, cut)
+            return direct + cut.pull_back(by_score)
         if mask is None:
             return grad * cut.hard_mask
         return cut.chain(mask, self.slope(mask, cut), weight, grad)
 
+    def partials(self, weight: Tensor, grad: Tensor, cut: Cut) -> tuple[Tensor, ...]:
+        """The gradients of the weight and of the score, as separate arguments of `effective`."""
+        traced = copy(cut)
+        leaves = [x.detach().expand_as(weight).requires_grad_() for x in (weight, cut.score)]
+        with torch.enable_grad():
+            weight, traced.score = (leaf.clone() for leaf in leaves)
+            shown = self.effective(weight, traced)
+            return torch.autograd.grad(shown, leaves, grad.to(shown.dtype), materialize_grads=True)
+
     def effective(self, weight: Tensor, cut: Cut) -> Tensor:
         """ŵ, the weights that training sees."""
-        mask = self.soft_mask(cut)
-        return self.delivered(weight, cut) if mask is None else cut.spread(mask) * weight
+        if (mask := self.soft_mask(cut)) is not None:
+            return cut.spread(mask) * weight
+        return self._hard(weight, cut) if self.is_one_formula else self.delivered(weight, cut)
 
     def delivered(self, weight: Tensor, cut: Cut) -> Tensor:
-        """The weights that are validated and saved: zero exactly where they are pruned."""
+        """The weights that are validated and saved. The pruned ones end as zeros."""
+        return self.effective(weight, cut) if self.is_one_formula else self._hard(weight, cut)
+
+    def _hard(self, weight: Tensor, cut: Cut) -> Tensor:
         if (factor := self.shrinkage(cut)) is not None:
             # A kept weight that ties with the threshold must stay off zero.
             weight = cut.spread(factor.clamp_min(cut.resolution)) * weight
         return torch.addcmul(weight.new_zeros(1), cut.hard_mask, weight)  # This leaves no -0.0.
 
     @property
+    def is_one_formula(self) -> bool:
+        return type(self).effective is not Method.effective
+
+    @property
     def is_soft(self) -> bool:
-        return type(self).soft_mask is not Method.soft_mask
+        """Whether training sees other weights than those that are delivered."""
+        return type(self).soft_mask is not Method.soft_mask or self.is_one_formula
 
     @property
     def reads_cut(self) -> bool:
@@ -120,6 +147,12 @@ class Method(Settings):
 
     def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
         """Update the statistics in place, from the unscaled, finite ∂L/∂ŵ of an optimizer step."""
+
+
+def check_method(method: object) -> None:
+    """A callback such as `PDPCallback` is a method too, but its host's arguments would be lost."""
+    if not isinstance(method, Method) or hasattr(method, "state_key"):
+        raise TypeError(f"Give a method, such as PDP(0.9), not {type(method).__name__}.")
 
 
 @dataclass

@@ -9,20 +9,23 @@ g is ∂L/∂ŵ. Neither s nor d is learned, and neither changes a weight: they 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Literal, get_args
 
 import torch
 from torch import Tensor, optim
 
-from pdp_lightning._checks import check_choice
 from pdp_lightning._methods.method import Method, Statistics, Step
 from pdp_lightning._methods.schedule import Plan
 from pdp_lightning._methods.settings import added
+from pdp_lightning.checks import check_choice
 
 Score = Literal["magnitude", "sensitivity", "lookahead"]
 
 _FLOOR = 1e-4
 _MEMORY_STEPS = 100
+# One batch says little, so the first value of 1 gives way over some samples.
+_FIRST_SAMPLES = 8
 # Of the time from the ramp's start to the end of annealing.
 _HORIZON = 0.25
 _ADAPTIVE = (optim.Adam, optim.AdamW, optim.NAdam, optim.RAdam)
@@ -45,26 +48,27 @@ class Scored(Method):
 
     def statistics(self, layer: str, shape: Sequence[int]) -> Mapping[str, Tensor | float]:
         first = {"sensitivity": 1.0, "held_back": 0.0}
-        return dict(list(first.items())[: get_args(Score).index(self.score)])
+        return dict(list(first.items())[: get_args(Score).index(self.resolved().score)])
 
     def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
-        if self.score == "lookahead":
+        if (score := self.resolved().score) == "lookahead":
             return torch.add(weight, statistics["held_back"]).mul_(statistics["sensitivity"])
-        return weight * statistics["sensitivity"] if self.score == "sensitivity" else weight
+        return weight * statistics["sensitivity"] if score == "sensitivity" else weight
 
     @property
     def ranks_weights(self) -> bool:
         return self.score == "magnitude" and type(self).importance is Scored.importance
 
     def observes(self, position: int, plan: Plan) -> bool:
-        looks_ahead = self.score == "lookahead" and plan.ramp_start <= position < plan.anneal_end
-        ours = looks_ahead or (self.score != "magnitude" and _samples(position, plan))
+        score = self.resolved().score
+        looks_ahead = score == "lookahead" and plan.ramp_start <= position < plan.anneal_end
+        ours = looks_ahead or (score != "magnitude" and _samples(position, plan))
         return ours or type(self).observe is not Scored.observe
 
     def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
-        if self.score != "magnitude" and _samples(step.position, step.plan):
+        if (score := self.resolved().score) != "magnitude" and _samples(step.position, step.plan):
             _update_sensitivity(statistics["sensitivity"], grad, step)
-        if self.score == "lookahead":
+        if score == "lookahead":
             _update_held_back(statistics["held_back"], statistics["sensitivity"], grad, step)
 
 
@@ -73,26 +77,35 @@ def _period(plan: Plan) -> int:
 
 
 def _samples(position: int, plan: Plan) -> bool:
-    """Sensitivity is frozen before the mask is cold, as its noise would then flip weights."""
-    return position < plan.half_cooled and position % _period(plan) == 0
+    """One step in each period, at a place that no rhythm of the user's tasks can keep missing.
+
+    Sensitivity is frozen before the mask is cold, as its noise would then flip weights.
+    """
+    number, place = divmod(position, period := _period(plan))
+    return position < plan.half_cooled and place == Random(number).randrange(period)
 
 
 def _update_sensitivity(sensitivity: Tensor, grad: Tensor, step: Step) -> None:
     period = _period(step.plan)
-    share = period / min(step.position + period, _MEMORY_STEPS)  # At first, a plain mean.
+    share = max(3 / (step.position // period + _FIRST_SAMPLES), period / _MEMORY_STEPS)
     relative = (grad / step.gradient_rms).square_().add_(_FLOOR)
-    sensitivity.square_().square_().lerp_(relative, share).sqrt_().sqrt_()
+    # A weight without a gradient was not used, which says nothing of its worth when it is.
+    shares = grad.sign().abs_().mul_(share)
+    sensitivity.square_().square_().lerp_(relative, shares).sqrt_().sqrt_()
 
 
 def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step: Step) -> None:
+    # It forgets ever faster, and is gone when annealing ends: the final mask ranks real weights.
+    plan = step.plan
+    usual = max(_HORIZON * (plan.anneal_end - plan.ramp_start), 1)
+    horizon = max(min(usual, plan.anneal_end - step.position), 1)
     lost = torch.addcmul(grad, grad, step.mask(), value=-1)
     rate = step.setting("lr") * (2 * step.setting("maximize") - 1)
     if isinstance(step.optimizer, _ADAPTIVE):  # s² is a weight's share of the gradients' size.
         held_back.addcmul_(lost.div_(sensitivity).div_(sensitivity), rate / step.gradient_rms)
     elif isinstance(step.optimizer, optim.SGD):
-        damped = (1 - step.setting("dampening")) / (1 - step.setting("momentum"))
-        held_back.addcmul_(lost, rate * damped)
-    # It forgets ever faster, and is gone when annealing ends: the final mask ranks real weights.
-    plan = step.plan
-    horizon = min(_HORIZON * (plan.anneal_end - plan.ramp_start), plan.anneal_end - step.position)
-    held_back.mul_(1 - 1 / max(horizon, 1))
+        friction = 1 - step.setting("momentum")
+        friction = friction.where(friction > 0, 1 / usual)  # Or a push would never end.
+        damped = (1 - step.setting("dampening")) / friction
+        held_back.addcmul_(lost, rate * damped * step.unclipped)
+    held_back.mul_(1 - 1 / horizon)

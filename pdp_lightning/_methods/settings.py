@@ -1,18 +1,29 @@
 """The arguments that every method takes: their checks, their defaults and their stored form."""
 
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from dataclasses import KW_ONLY, Field, FrozenInstanceError, dataclass, field, fields
+from functools import cached_property
 from numbers import Real
 from typing import Any, ClassVar, get_args
 
 from torch import nn
+from typing_extensions import Self
 
 from pdp_lightning._channels.ties import Request
-from pdp_lightning._checks import check_choice, check_ratio
-from pdp_lightning._methods.schedule import CURVES, Curve, Duration, Phases, Shares
+from pdp_lightning._methods.phases import Duration, Phases, Shares
+from pdp_lightning._methods.schedule import CURVES, Curve
 from pdp_lightning._patterns.allocation import AllocationSpec, Rule
-from pdp_lightning._patterns.spec import Channel, Head, NOfM, PatternSpec, Tile, parse_pattern
+from pdp_lightning._patterns.spec import (
+    Channel,
+    Head,
+    NOfM,
+    Pattern,
+    PatternSpec,
+    Tile,
+    parse_pattern,
+)
 from pdp_lightning._weights.layers import Selectors, as_selectors
+from pdp_lightning.checks import check_choice, check_ratio
 
 
 def added(default: Any, before: Any) -> Any:
@@ -25,7 +36,9 @@ def added(default: Any, before: Any) -> Any:
 
 @dataclass
 class Settings:
-    """A duration is a fraction of the run (0.2), steps (500, "500 steps") or epochs ("5 epochs").
+    """The fields stay as they were given. `resolved()` has the defaults filled in.
+
+    A duration is a fraction of the run (0.2), steps (500), or text: "5 epochs", "10 minutes".
 
     Args:
         sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
@@ -60,19 +73,53 @@ class Settings:
 
     patterns: ClassVar[tuple[type, ...]] = (NOfM, Tile, Channel)
     """Those that the method's formula allows, beside single weights."""
+    shares: ClassVar[Shares] = Shares()
+    """The default phases."""
+    _frozen = _is_resolved = False
 
     def __post_init__(self) -> None:
-        self.left_out = [f.name for f in fields(self) if _is_default(getattr(self, f.name), f)]
-        self.unit = parse_pattern(self.pattern)
-        self.pattern = str(self.unit) if self.unit else None
-        if self.allocation is None:
-            is_even = isinstance(self.unit, NOfM | Channel) and self.macs is None
-            self.allocation = "uniform" if is_even else "global"
-        self._check_budget()
-        self._check_pattern()
-        self._check_shared()
-        self.complete()
-        self.phases()
+        self.resolved()
+        self._frozen = True
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._frozen and any(name == setting.name for setting in self._settings()):
+            raise FrozenInstanceError(
+                f"{name} cannot be changed on a {type(self).__name__} that exists. Make a new "
+                f"one, for example with dataclasses.replace(old, {name}={value!r})."
+            )
+        super().__setattr__(name, value)
+
+    def replaced(self, **changes: Any) -> Self:
+        """As `dataclasses.replace`, but also for a subclass with a constructor of its own."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self), **changes, _is_resolved=False)
+        vars(twin).pop("unit", None)
+        return twin
+
+    def resolved(self) -> Self:
+        """A checked copy, with the value that each setting has in a run."""
+        if self._is_resolved:
+            return self
+        twin = self.replaced(_frozen=False)
+        twin.pattern = str(twin.unit) if twin.unit else None
+        if twin.allocation is None:
+            is_even = isinstance(twin.unit, NOfM | Channel) and twin.macs is None
+            twin.allocation = "uniform" if is_even else "global"
+        for check in (Settings._check_budget, Settings._check_pattern, Settings._check_shared):
+            check(twin)
+        twin.complete()
+        twin.phases().check_room(None, None, None)
+        vars(twin).update(_frozen=True, _is_resolved=True)
+        return twin
+
+    @cached_property
+    def unit(self) -> Pattern | None:
+        return parse_pattern(self.pattern)
+
+    @property
+    def left_out(self) -> list[str]:
+        """The settings that stand at their defaults."""
+        return [f.name for f in self._settings() if _is_default(getattr(self, f.name), f)]
 
     def complete(self) -> None:
         """Check the method's own arguments, and fill in defaults that depend on others."""
@@ -95,11 +142,11 @@ class Settings:
         return Request(f'pattern="{self.unit}"', not only_heads, only_heads or budget, budget)
 
     def phases(self) -> Phases:
-        return Phases(self.warmup, self.ramp, 0, Shares())
+        return Phases(self.warmup, self.ramp, 0, self.shares)
 
     def describe(self) -> dict[str, Any]:
         """In primitives that a checkpoint can hold."""
-        described = {f.name: getattr(self, f.name) for f in fields(self)}
+        described = {f.name: getattr(self, f.name) for f in self._settings()}
         described |= self.phases().given()
         for name in ("include", "exclude"):
             selectors = as_selectors(described[name])
@@ -108,13 +155,13 @@ class Settings:
             del described["pattern"], described["round_to"]
         return primitive({"method": self.name} | described)
 
-    def hyperparameters(self) -> dict[str, Any]:
-        """Any that are no fields. A run resumes only with the values that it started with."""
-        return {}
-
     def earlier_values(self) -> dict[str, Any]:
         """What each setting that was `added` stands at where it is absent."""
         return {f.name: f.metadata["before"] for f in fields(self) if "before" in f.metadata}
+
+    def _settings(self) -> list[Field[Any]]:
+        """A callback has further fields, which are no part of the method."""
+        return [f for f in fields(self) if not f.metadata.get("of_host")]
 
     def _check_shared(self) -> None:
         if isinstance(self.allocation, Mapping):

@@ -21,7 +21,7 @@ from pdp_lightning._weights.storage import Storage
 # Below this, 1 / t² would overflow float32, and a soft mask hides nothing of consequence.
 SMALLEST_THRESHOLD = 1e-12
 # The score that formulas see where nothing is pruned, so that they need no case for it.
-_FAR_ABOVE = 1e4
+FAR_ABOVE = 1e4
 _SAMPLE = 2**14
 
 
@@ -110,13 +110,13 @@ class Chooser:
             return scores
         unpruned = self._unpruned.over(block)
         if len(unpruned) == 1:  # One number, on which a formula costs nothing.
-            return scores.new_full((1,), _FAR_ABOVE)
-        return scores.masked_fill(unpruned, _FAR_ABOVE)
+            return scores.new_full((1,), FAR_ABOVE)
+        return scores.masked_fill(unpruned, FAR_ABOVE)
 
-    def before_gradients(self, blocks: Sequence[Block]) -> None:
-        """Read what `Cut.chain` needs from the gradients, before any of them is changed."""
+    def before_gradients(self, blocks: Sequence[Block], pulls: Callable[[Block], Tensor]) -> None:
+        """Add up what each unit's weights pull at its mask, before any gradient is changed."""
 
-    def cut(self, block: Block, cooled: float, traced: bool = False) -> Cut:
+    def cut(self, block: Block, cooled: float, traced: bool = False) -> BlockCut:
         """Only a `traced` one can apply the chain rule."""
         return BlockCut(self, block, cooled, traced)
 
@@ -181,6 +181,19 @@ class BlockCut(Cut):
 
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         return super().chain(mask, self._through_scores(slope), weight, grad)
+
+    def pull_back(self, by_score: Tensor) -> Tensor:
+        return self._through_scores(by_score)
+
+    def by_weight(self) -> Cut:
+        """For a formula that knows nothing of units. It gets copies, which it may write to."""
+        plain = Cut(self._for_weights(self.score, FAR_ABOVE), self._for_weights(self.threshold, 0))
+        vars(plain).update(keep=self.keep.clone(), cooled=self.cooled, target=self.target)
+        vars(plain).update(resolution=self.resolution, pull_back=self.pull_back)
+        return plain
+
+    def _for_weights(self, per_unit: Tensor, otherwise: float) -> Tensor:
+        return per_unit.expand_as(self.keep).clone()
 
     @cached_property
     def _weight_scores(self) -> Tensor:

@@ -19,8 +19,8 @@ class CostModel:
         self.dense = sum(cost.macs for cost in costs)
         if not self.dense:
             raise ValueError(
-                "macs= needs operations that torch's FlopCounterMode counts, and this model has "
-                "none. Use sparsity= instead."
+                "macs= counts products with matrices and kernels, and this model has none. Use "
+                "sparsity= instead."
             )
         self._shares = np.array([cost.macs / self.dense for cost in costs])
         self._has_weight = np.array([cost.weight is not None for cost in costs])

@@ -41,3 +41,7 @@ class Cut:
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         """The chain rule for ŵ = m(x) w: the gradient of w, from m, dm/dx and that of ŵ."""
         return torch.addcmul(mask, slope, weight).mul_(grad)
+
+    def pull_back(self, by_score: Tensor) -> Tensor:
+        """From the gradient of each weight's score to that of the weight."""
+        return by_score

@@ -18,7 +18,6 @@ from pdp_lightning._channels.ties import Tie
 from pdp_lightning._patterns.allocation import AllocationSpec, Pool
 from pdp_lightning._patterns.budget import Demand
 from pdp_lightning._patterns.chooser import BlockCut, Choice, Chooser, Scorer
-from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.spec import Tile
 from pdp_lightning._weights.blocks import Array, Block, Piece
 from pdp_lightning._weights.storage import Storage
@@ -31,7 +30,7 @@ class UnitChooser(Chooser, ABC):
         super().__init__(storage, scorer)
         self.units_of, self._ranked = units_of, list(dict.fromkeys(units_of.values()))
         self.pulls: dict[Block, Tensor] = {}
-        """For each unit, the gradient of its mask: the sum of g w over its weights."""
+        """For each unit, the gradient of its mask, or that of its score in a single formula."""
         self._pool_of = np.arange(len(storage.matrices))
 
     def allocate(
@@ -74,13 +73,10 @@ class UnitChooser(Chooser, ABC):
     def thresholds_of(self, block: Block) -> Tensor:
         return super().thresholds_of(self.units_of[block])
 
-    def before_gradients(self, blocks: Sequence[Block]) -> None:
-        def products(block: Block) -> Tensor:
-            return self.storage.read_gradient(block).to(self.kernels.dtype) * block.weight
+    def before_gradients(self, blocks: Sequence[Block], pulls: Callable[[Block], Tensor]) -> None:
+        self.pulls = self._sums(blocks, pulls)
 
-        self.pulls = self._sums(blocks, products)
-
-    def cut(self, block: Block, cooled: float, traced: bool = False) -> Cut:
+    def cut(self, block: Block, cooled: float, traced: bool = False) -> BlockCut:
         return _UnitCut(self, block, cooled, traced)
 
     @abstractmethod
@@ -115,17 +111,26 @@ class _UnitCut(BlockCut):
         return self._chooser.spread(self._block, per_unit, 1)
 
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
+        return self.spread(mask).mul_(grad).add_(self._through_units(slope))
+
+    def pull_back(self, by_score: Tensor) -> Tensor:
+        return self._through_units(1)  # A unit reaches over blocks, so `pulls` has the sums.
+
+    def _for_weights(self, per_unit: Tensor, otherwise: float) -> Tensor:
+        return self._chooser.spread(self._block, per_unit.expand_as(self.score), otherwise)
+
+    def _through_units(self, slope: Tensor | int) -> Tensor:
         """A bias or a norm's scale is masked, but is no part of its unit's score."""
-        chooser, direct = self._chooser, self.spread(mask).mul_(grad)
+        chooser = self._chooser
         if chooser.storage.follows(self._block):
-            return direct
+            return self.score.new_zeros(1)
         by_unit = slope * chooser.pulls[chooser.units_of[self._block]]
         if chooser.scorer.signed:
             by_score = chooser.spread(self._block, by_unit, 0)
         else:  # The derivative of a norm X by one of its terms x is x / X.
             by_unit /= self.score.clamp_min(torch.finfo(self._dtype).tiny)
             by_score = chooser.spread(self._block, by_unit, 0).mul_(self._weight_scores.detach())
-        return direct.add_(self._through_scores(by_score))
+        return self._through_scores(by_score)
 
 
 class TileChooser(UnitChooser):

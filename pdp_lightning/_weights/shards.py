@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from pdp_lightning._weights.blocks import Array
+
+Value = TypeVar("Value")
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -20,6 +23,13 @@ def local(tensor: Tensor) -> Tensor:
     """This rank's part. Writes to it are invisible to autograd's version check."""
     data = tensor.data
     return data if type(data) is Tensor else data.to_local()  # type: ignore[attr-defined]
+
+
+def from_first_rank(value: Value, replicated: bool) -> Value:
+    values = [value]
+    if replicated:
+        dist.broadcast_object_list(values)
+    return values[0]
 
 
 def reshard(model: nn.Module) -> None:

@@ -32,8 +32,9 @@ class Storage:
         optimizers: Sequence[Optimizer],
         statistics: Sequence[str],
         hold: bool,
-        row_multiples: Sequence[int],
+        row_multiples: Sequence[int] | None,
     ) -> None:
+        """Without `row_multiples`, each layer is one whole block."""
         self.matrices, self.layers = matrices, matrices + followers
         layers, params = self.layers, [layer.param for layer in self.layers]
         if len(devices := {local(param).device for param in params}) > 1:
@@ -180,7 +181,10 @@ class Storage:
             for (index, shape), part in zip(shapes.items(), flat.split(sizes), strict=True):
                 self.tensors[index][name] = part.view(shape)
 
-        packed = list(pack(shapes, self.kernels.block_size, self._row_multiples))
+        if self._row_multiples is None:
+            packed = list(pack(shapes, 1, [len(layer.param) for layer in self.layers]))
+        else:
+            packed = list(pack(shapes, self.kernels.block_size, self._row_multiples))
         largest = max((span.stop - span.start for span, _ in packed), default=0)
         staging = flats["weight"].new_empty(largest)
         for span, pieces in packed:

@@ -19,6 +19,7 @@ from pdp_lightning._flips import recorder
 from pdp_lightning._flips.record import Record
 from tests.contract.test_custom_layers import MAPS, Custom
 from tests.support.loops import fabric_loop
+from tests.support.scripts import HOSTS, Script
 from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on, timed
 
 
@@ -173,6 +174,19 @@ def other_hosts(accelerator):
     }
 
 
+def uneven_ranks(host):
+    """The second rank's clock runs at another speed, and its scores stall at another step."""
+    second = _rank(2)
+    scripts = {
+        "time": Script(max_time=24, seconds_per_step=1 + second, ranks=2),
+        "patience": Script(patience=2, loss=lambda step: max(8 + 8 * second - step, 0), ranks=2),
+        "request": Script(stop_at=5, phases={"warmup": 8, "ramp": 4, "anneal": 4}, ranks=2),
+    }
+    if host != "loop":  # These Trainers expect scores that the ranks have shared.
+        scripts["patience"].loss = lambda step: max(8 - step, 0)
+    return {name: vars(script.run(host)) for name, script in scripts.items()}
+
+
 def main(kind, accelerator):
     def options(unused=False, **arguments):
         sharded = {"data_parallel_size": 2, "tensor_parallel_size": 1} | arguments
@@ -206,6 +220,7 @@ def main(kind, accelerator):
     results["unusual"] = whole(unusual)
     if kind == "ddp":
         results |= other_hosts(accelerator)
+        results |= {(host, "limits"): uneven_ranks(host) for host in HOSTS}
     else:
         results["footprint"] = footprint(options())
         try:

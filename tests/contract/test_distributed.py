@@ -9,6 +9,7 @@ from pdp_lightning import PDPCallback, has_pattern
 from tests.contract import ranks
 from tests.support.loops import fabric_loop
 from tests.support.processes import run_apart
+from tests.support.scripts import HOSTS
 from tests.support.training import Net, assert_same, load, loader, make_trainer, zeros
 
 pytestmark = pytest.mark.usefixtures("two_devices")
@@ -37,42 +38,67 @@ def assert_same_run(left, right, tolerance, first_step=0, count=728):
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
-def test_two_ranks_equal_one_process(kind, accelerator):
+def test_two_ranks_equal_one_process(kind, accelerator, subtests):
     if (kind, accelerator) == ("fsdp", "cpu") and not hasattr(torch.cpu.Stream, "record_event"):
         pytest.skip("this torch cannot run FSDP2 on a CPU")
     first, second = launch(kind, accelerator)
-    alone = {case: ranks.run(case, accelerator=accelerator) for case in ranks.cases(kind)}
-    for case in alone:
-        # Only layers of 12 and 20 inputs take groups of 4. Channels are counted by their rows.
-        count = {"2:4": 200, "1x4": 320, "channel": 360}.get(case.partition(",")[0], 728)
-        assert_same_run(first[case], second[case], 0, count=count)
-        assert_same_run(first[case], alone[case], 1e-8, count=count)
-        assert_same(first[case]["record"], alone[case]["record"], 1e-6)
-        assert "record" not in second[case]
-        if case in ranks.RESUMED:
-            assert_same_run(first[case, "resumed"], first[case], 0, first_step=4, count=count)
-            assert_same(first[case, "resumed"]["record"], first[case]["record"])
+    for case in ranks.cases(kind):
+        with subtests.test(case):
+            check_case(case, first, second, ranks.run(case, accelerator=accelerator))
+    for check in [one_file, unusual_model, *{"ddp": [other_hosts, limits], "fsdp": [shards]}[kind]]:
+        with subtests.test(check.__name__):
+            check(first, second, accelerator)
 
+
+def check_case(case, first, second, alone):
+    # Only layers of 12 and 20 inputs take groups of 4. Channels are counted by their rows.
+    count = {"2:4": 200, "1x4": 320, "channel": 360}.get(case.partition(",")[0], 728)
+    assert_same_run(first[case], second[case], 0, count=count)
+    assert_same_run(first[case], alone, 1e-8, count=count)
+    assert_same(first[case]["record"], alone["record"], 1e-6)
+    assert "record" not in second[case]
+    if case in ranks.RESUMED:
+        assert_same_run(first[case, "resumed"], first[case], 0, first_step=4, count=count)
+        assert_same(first[case, "resumed"]["record"], first[case]["record"])
+
+
+def one_file(first, second, accelerator):
     saved = load("one file/step=4.ckpt")["state_dict"]
     assert 0 < zeros(saved) < 728
     assert_same(load("inside.ckpt")["state_dict"], saved)
     on_one = ranks.run("pdp", ckpt_path="one file/step=4.ckpt", accelerator=accelerator)
-    assert_same_run(on_one, alone["pdp"], 1e-8, first_step=4)
+    assert_same_run(on_one, ranks.run("pdp", accelerator=accelerator), 1e-8, first_step=4)
+
+
+def unusual_model(first, second, accelerator):
     assert_same(first["unusual"], second["unusual"])
     assert has_pattern(first["unusual"]["net.0.anything"], "2:4")
     assert zeros(first["unusual"]) == (144 + 96 + 40) / 2
-    if kind == "ddp":
-        for host in ("fabric", "pytorch_lightning", "hugging face"):
-            assert_same(first[host], second[host])
-        assert_same(first["fabric"], fabric_loop(Fabric(accelerator=accelerator, devices=1)), 1e-6)
-        assert_same(first["fabric, resumed"], first["fabric"])
-        assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)
-    else:
-        dcp_to_torch_save("pdp/step=4.ckpt", "joined.ckpt")
-        assert_same(load("joined.ckpt")["state_dict"], saved)
-        assert first["footprint"] == second["footprint"] == {"sent": 2048, "stored": 60_000}
-        assert "does not support tensor parallelism" in first["tensor parallel"]
-        assert '"channel" does not support FSDP2' in first["channel"]
+
+
+def other_hosts(first, second, accelerator):
+    for host in ("fabric", "pytorch_lightning", "hugging face"):
+        assert_same(first[host], second[host])
+    assert_same(first["fabric"], fabric_loop(Fabric(accelerator=accelerator, devices=1)), 1e-6)
+    assert_same(first["fabric, resumed"], first["fabric"])
+    assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)
+
+
+def limits(first, second, accelerator):
+    for host in HOSTS:
+        for name, run in first[host, "limits"].items():
+            other = second[host, "limits"][name]
+            assert (run["sparsity"], run["is_settled"]) == (0.8, True), (host, name)
+            assert 5 < run["steps"] == other["steps"] <= {"time": 24}.get(name, 40), (host, name)
+            assert_same(run["weights"], other["weights"])
+
+
+def shards(first, second, accelerator):
+    dcp_to_torch_save("pdp/step=4.ckpt", "joined.ckpt")
+    assert_same(load("joined.ckpt")["state_dict"], load("one file/step=4.ckpt")["state_dict"])
+    assert first["footprint"] == second["footprint"] == {"sent": 2048, "stored": 60_000}
+    assert "does not support tensor parallelism" in first["tensor parallel"]
+    assert '"channel" does not support FSDP2' in first["channel"]
 
 
 def test_ddp_spawn(accelerator):

@@ -1,11 +1,9 @@
-import signal
 from functools import cache
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import OnExceptionCheckpoint
 
-from pdp_lightning import PDPCallback
 from pdp_lightning._patterns.selection import Selection
 from pdp_lightning._weights.kernels import HostKernels
 from pdp_lightning._weights.storage import Storage
@@ -25,12 +23,7 @@ from tests.support.training import (
     zeros,
 )
 
-
-@pytest.fixture(autouse=True)
-def _keep_ctrl_c():
-    handler = signal.getsignal(signal.SIGINT)
-    yield
-    signal.signal(signal.SIGINT, handler)
+pytestmark = pytest.mark.usefixtures("keep_ctrl_c")
 
 
 @cache
@@ -119,16 +112,6 @@ def test_a_crashed_run_can_be_finished(method):
         trainer.fit(model := Net(), loader())
     trainer.fit(model, loader())
     assert zeros(model) == 720
-
-
-def test_a_run_cut_short_says_so():
-    def stop(trainer, model):
-        trainer.should_stop = trainer.global_step == 15
-
-    with pytest.warns(UserWarning, match="short of the 80.00% due at step 24") as caught:
-        model = fit(timed(PDPCallback, 0.8), on(train_batch_end=stop))
-    assert 0 < zeros(model) < 720
-    assert any(f"at {zeros(model) / 900:.2%}" in str(warning.message) for warning in caught)
 
 
 @pytest.mark.filterwarnings("ignore:Training was interrupted")

@@ -46,7 +46,7 @@ def test_the_best_checkpoint_is_at_the_target(monitor, mode, top_k, tmp_path):
         validate=True,
         max_epochs=10,
     )
-    assert saver.best_model_path.endswith("epoch=5.ckpt")
+    assert saver.best_model_path.endswith("epoch=7.ckpt")
     assert [zeros(load(path)["state_dict"]) for path in tmp_path.glob("*.ckpt")] == [720] * top_k
 
 
@@ -66,17 +66,11 @@ def test_the_last_checkpoint_keeps_up_during_the_ramp():
     assert [checkpoint["global_step"] for checkpoint in saved[:3]] == [8, 16, 24]
 
 
-def test_no_best_checkpoint_rather_than_a_dense_one():
-    saver = ModelCheckpoint(".", monitor="rising")
-    with pytest.warns(UserWarning, match="has no best model"):
-        fit(
-            saver,
-            PDPCallback(0.8, warmup=24, ramp=16),
-            model=Worsening(),
-            validate=True,
-            check_val_every_n_epoch=3,
-        )
-    assert saver.best_model_path == ""
+def test_if_no_finished_mask_is_validated_the_final_model_is_the_best():
+    saver, callback = ModelCheckpoint(".", monitor="rising"), PDPCallback(0.8, warmup=24, ramp=16)
+    model = fit(saver, callback, model=Worsening(), validate=True, check_val_every_n_epoch=3)
+    assert (zeros(model), saver.best_model_score) == (720, None)
+    assert_same(load(saver.best_model_path)["state_dict"], model)
 
 
 @pytest.mark.filterwarnings("error:Training ended")

@@ -134,7 +134,7 @@ def test_a_newer_format_is_refused():
     checkpoint = load("new.ckpt")
     pruning_state(checkpoint)["version"] += 1
     torch.save(checkpoint, "new.ckpt")
-    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
         fit(PDPCallback(0.8), ckpt_path="new.ckpt")
 
 

@@ -17,10 +17,10 @@ from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import STRCallback
-from pdp_lightning.experiments.recipe import Recipe
-from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.training import run_trial
-from pdp_lightning.experiments.trials import expand
+from pdp_lightning.experiments.plan.recipe import Recipe
+from pdp_lightning.experiments.plan.trials import expand
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.run.training import run_trial
 from tests.dashboards.browser import close, laid_out, opened, plotted, slide
 from tests.support.commands import OWN, pdp, refused
 from tests.support.records import read

@@ -6,10 +6,10 @@ from threading import Event
 
 import pytest
 
-from pdp_lightning.experiments.cluster import run_on_cluster
-from pdp_lightning.experiments.parsing import parse_recipe
-from pdp_lightning.experiments.tracking import Tracker
-from pdp_lightning.experiments.trials import expand
+from pdp_lightning.experiments.plan.parsing import parse_recipe
+from pdp_lightning.experiments.plan.trials import expand
+from pdp_lightning.experiments.run.cluster import run_on_cluster
+from pdp_lightning.experiments.run.tracking import Tracker
 from tests.support.commands import OWN, pdp, refused, results
 
 COMMON = f"--task {OWN}:task --sparsity 0.8 --seeds 0"

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-from pdp_lightning.experiments.factories import importing_from_here
-from pdp_lightning.experiments.parsing import parse_recipe
-from pdp_lightning.experiments.publish import all_runs, regenerate
-from pdp_lightning.experiments.recipe import BUNDLED, Recipe, TrainerSettings
-from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.trials import Trial
+from pdp_lightning.experiments.plan.factories import importing_from_here
+from pdp_lightning.experiments.plan.parsing import parse_recipe
+from pdp_lightning.experiments.plan.recipe import BUNDLED, Recipe, TrainerSettings
+from pdp_lightning.experiments.plan.trials import Trial
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.studies.publish import all_runs, regenerate
 from tests.support.commands import OWN, refused, results
 from tests.support.training import fit
 

@@ -13,13 +13,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.flop_counter import FlopCounterMode
 
 from pdp_lightning import soft_mask
-from pdp_lightning.experiments import probes, running
-from pdp_lightning.experiments.macs import MacCounter
-from pdp_lightning.experiments.methods import CALLBACKS, NAMES
-from pdp_lightning.experiments.recipe import Recipe
-from pdp_lightning.experiments.results import Result
-from pdp_lightning.experiments.training import run_trial
-from pdp_lightning.experiments.trials import Trial
+from pdp_lightning.experiments.plan.methods import CALLBACKS, NAMES
+from pdp_lightning.experiments.plan.recipe import Recipe
+from pdp_lightning.experiments.plan.trials import Trial
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.run import probes, scheduling
+from pdp_lightning.experiments.run.probes import MacCounter
+from pdp_lightning.experiments.run.training import run_trial
 from tests.support.commands import OWN, pdp, refused, results, rows
 from tests.support.training import EXPORTED, Net, assert_same, loader, make_trainer, on, snapshot
 
@@ -161,7 +161,7 @@ def test_damaged_records_and_results_are_named_and_the_rest_is_reported(capsys):
 def test_a_run_that_another_command_is_at_comes_last():
     first, second = trials = [Trial(Recipe(f"{OWN}:task"), "dense", 0, seed) for seed in (0, 1)]
     first.log_dir.mkdir(parents=True)
-    outcomes = running.outcomes(trials, None)
+    outcomes = scheduling.outcomes(trials, None)
     with FileLock(first.log_dir / "lock"):
         assert next(outcomes) == (second, None)
     assert list(outcomes) == [(first, None)]

@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from pdp_lightning.experiments import Task
-from pdp_lightning.experiments.publish import regenerate
-from pdp_lightning.experiments.speed import study
+from pdp_lightning.experiments.studies import speed as study
+from pdp_lightning.experiments.studies.publish import regenerate
 from pdp_lightning.experiments.tasks.data import Rows, Splits
 from pdp_lightning.experiments.tasks.fashion import WIDTHS, cnn
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier

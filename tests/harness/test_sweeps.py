@@ -14,7 +14,7 @@ RECIPE = f"task: {OWN}:with_rate\nsparsity: 0.8\nseeds: [0, 1]\nmethods: [pdp, m
 
 @pytest.fixture(autouse=True)
 def _without_figures(monkeypatch):
-    monkeypatch.setattr("pdp_lightning.experiments.compare.figures", lambda *args: {})
+    monkeypatch.setattr("pdp_lightning.experiments.run.comparison.figures", lambda *args: {})
 
 
 def runs_of(method, folder="runs"):

@@ -13,12 +13,12 @@ import pytest
 import torch
 
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.parsing import parse_recipe
-from pdp_lightning.experiments.results import Result
+from pdp_lightning.experiments.plan.parsing import parse_recipe
+from pdp_lightning.experiments.plan.trials import expand
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.run.training import run_trial
 from pdp_lightning.experiments.tasks import cifar, fashion, sentences, shakespeare
 from pdp_lightning.experiments.tasks.windows import Windows
-from pdp_lightning.experiments.training import run_trial
-from pdp_lightning.experiments.trials import expand
 from tests.harness import files
 
 LOCAL_MODEL = "--task-args.model data/model"

@@ -1,18 +1,21 @@
 import copy
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers as hf
 import wandb
+from accelerate import DistributedType
 
 from pdp_lightning import PDP, PDPCallback, Pruner, has_pattern
 from pdp_lightning.baselines import Feather
 from pdp_lightning.hf import PruningCallback
+from tests.released.test_checkpoints import SECOND, final_weights
 from tests.support import wandb_runs
 from tests.support.records import read
-from tests.support.training import assert_same, by_state, snapshot, zeros
+from tests.support.training import assert_same, by_state, plain, snapshot, zeros
 
 SIZES = {"vocab_size": 30, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1}
 TARGET = round(0.8 * (5 * 16 * 16 + 2 * 16 * 32 + 2 * 16))
@@ -90,7 +93,7 @@ def test_it_accumulates_and_clips_as_a_plain_loop_does():
 
 @by_state
 def test_any_method_in_bf16_is_saved_at_the_target(method, capsys):
-    trainer = train(PruningCallback(method(0.8)._method), bf16=True, disable_tqdm=False)
+    trainer = train(PruningCallback(plain(method(0.8))), bf16=True, disable_tqdm=False)
     trainer.save_model("final")
     assert zeros(saved("final")) == TARGET
     assert "prunable weights" in capsys.readouterr().out
@@ -144,32 +147,109 @@ def test_metrics_and_pictures_reach_wandb(monkeypatch):
     assert "pruning_views/flips" in json.dumps(rows)
 
 
-def test_after_an_exception_what_is_saved_is_pruned():
-    def interrupt(state, model):
-        if state.global_step == 10:
-            copies.append(copy.deepcopy(model))
-            raise KeyboardInterrupt
+def interrupting(step, event="substep_end"):
+    """Once."""
+    interrupts = [KeyboardInterrupt]
 
-    copies, callback = [], PruningCallback(PDP(0.8))
-    trainer = make_trainer(on("substep_end", interrupt), callback, **ACCUMULATING)
-    with pytest.raises(KeyboardInterrupt):
+    def interrupt(state, model):
+        if state.global_step == step and interrupts:
+            raise interrupts.pop()
+
+    return on(event, interrupt)
+
+
+@pytest.mark.parametrize("event", ["substep_end", "pre_optimizer_step", "step_end"])
+def test_after_an_exception_the_model_is_pruned_and_nothing_of_ours_is_left(event):
+    trainer = make_trainer(interrupting(10, event), PruningCallback(PDP(0.8)), **ACCUMULATING)
+    before = copy.deepcopy(trainer.args.to_dict())
+    with pytest.warns(UserWarning, match="has not cooled"), pytest.raises(KeyboardInterrupt):
         trainer.train()
     trainer.save_model("rescued")
-    assert zeros(saved("rescued")) == TARGET > zeros(copies[0])
-    with pytest.warns(UserWarning, match="before annealing ends"):
-        callback.pruner.finish()
+    assert zeros(trainer.model) == TARGET
     assert_same(trainer.model, saved("rescued"))
-    assert trainer.args.max_grad_norm == 1
+    assert trainer.args.to_dict() == before
+    assert not trainer.model._state_dict_hooks
+    assert not {"training_step", "evaluate", "save_model"} & vars(trainer).keys()
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted", "ignore:.*zero already")
+def test_after_ctrl_c_a_new_trainer_saves_its_own_weights():
+    model = bert()
+    with pytest.raises(KeyboardInterrupt):
+        train(interrupting(2), PruningCallback(PDP(0.8)), model=model, **ACCUMULATING)
+    train(PruningCallback(PDP(0.8)), model=model).save_model("second")
+    assert zeros(saved("second")) == TARGET
+    assert_same(saved("second"), {name: x.detach() for name, x in model.named_parameters()})
+
+
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
+def test_after_ctrl_c_the_same_trainer_resumes_to_the_unbroken_run():
+    options = ACCUMULATING | {"save_strategy": "steps", "save_steps": 8}
+    trainer = make_trainer(interrupting(10), PruningCallback(PDP(0.8)), **options)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.train(resume_from_checkpoint=True)
+    assert_same(trainer.model, train(PruningCallback(PDP(0.8)), **ACCUMULATING).model)
+
+
+def test_a_checkpoint_of_e09f558_ends_where_it_did_there():
+    trainer = train(
+        PruningCallback(PDP(0.8)), model=bert().double(), resume=str(SECOND / "checkpoint-16")
+    )
+    assert_same(trainer.model, final_weights("hugging face"), 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["FSDP", "DEEPSPEED"])
+def test_what_accelerate_launch_has_chosen_is_refused_too(kind):
+    def choose(state, model):
+        trainer.accelerator = SimpleNamespace(distributed_type=DistributedType(kind))
+
+    trainer = make_trainer(on("train_begin", choose), PruningCallback(PDP(0.8)))
+    with pytest.raises(ValueError, match="does not support DeepSpeed, FSDP"):
+        trainer.train()
+
+
+@pytest.mark.skipif(not hasattr(hf.SchedulerType, "GREEDY"), reason="a later transformers has it")
+def test_the_greedy_scheduler_is_held_as_a_plateau_scheduler_is():
+    def rates(*pruning):
+        seen = []
+        trainer = make_trainer(
+            *pruning,
+            on("step_end", lambda *_: seen.append(trainer.optimizer.param_groups[0]["lr"])),
+            metrics=lambda _: {"rising_loss": len(seen)},
+            metric_for_best_model="rising_loss",
+            lr_scheduler_type="greedy",
+            lr_scheduler_kwargs={"patience": 1},
+            eval_strategy="steps",
+            eval_steps=1,
+        )
+        trainer.train()
+        return seen
+
+    held = rates(PruningCallback(PDP(0.8, warmup=0, ramp=6, anneal=6)))
+    assert rates()[11] < held[11] == 0.01 > held[-1]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_every_back_end_gets_the_metrics_wherever_the_callback_is_listed(order):
+    class BackEnd(hf.TrainerCallback):
+        def on_log(self, *args, logs, **kwargs):
+            seen.append(logs["pruning/sparsity"])
+
+    seen = []
+    train(*[BackEnd(), PruningCallback(PDP(0.8))][::order], logging_steps=10)
+    assert seen == [pytest.approx(0.8, abs=1e-3)] * 3
 
 
 ACCUMULATING = {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 6}
 
 
-def test_an_average_that_is_loaded_at_the_end_is_pruned_again():
+@pytest.mark.parametrize("order", [1, -1])
+def test_an_average_that_is_loaded_at_the_end_is_pruned_again(order):
     dense = snapshot(bert())
     average = on("train_end", lambda state, model: model.load_state_dict(dense) and None)
     with pytest.warns(UserWarning, match="too few zeros"):
-        assert zeros(train(average, PruningCallback(PDP(0.8))).model) == TARGET
+        assert zeros(train(*[average, PruningCallback(PDP(0.8))][::order]).model) == TARGET
 
 
 def test_a_mixture_of_experts_takes_two_of_four_along_its_inputs():

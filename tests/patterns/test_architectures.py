@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from pdp_lightning import PDPCallback, load_shrunk, shrink
-from pdp_lightning.experiments.bench.survey import survey
+from pdp_lightning.experiments.studies.survey import survey
 from tests.patterns.networks import at_one_stroke, dead, even, randomized
 from tests.support.training import Net, fit, zeros
 

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 from pdp_lightning import PDPCallback
 from pdp_lightning.baselines import MagnitudeCallback
 from tests.patterns.networks import Tangle, groups, tiles
-from tests.support.reference import ANNEAL, RAMP, STEPS, WARMUP, clip, lowest
+from tests.support.reference import ANNEAL, RAMP, STEPS, WARMUP, clip, lowest, running_mean
 from tests.support.training import Net, assert_same, fit, loader, timed, zeros
 
 
@@ -138,8 +138,7 @@ class Lookahead:
         end = WARMUP + RAMP + ANNEAL
         for name in self.v if step < end else ():
             if step < end - ANNEAL / 2:
-                sample = grads[name] ** 2 / mean_square + 1e-4
-                self.v[name] = (step * self.v[name] + sample) / (step + 1)
+                self.v[name] = running_mean(self.v[name], grads[name], mean_square, step)
             self.d[name] = self.d[name] - 0.05 / 0.1 * (1 - masks[name].detach()) * grads[name]
             self.d[name] *= 1 - 1 / min(0.25 * (RAMP + ANNEAL), end - step)
 

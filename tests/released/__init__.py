@@ -1,1 +1,1 @@
-"""What release c7a08e6 wrote and promised. The files here are never to be regenerated."""
+"""What releases c7a08e6 and e09f558 wrote and promised. Never regenerate these files."""

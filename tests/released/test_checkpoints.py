@@ -1,14 +1,29 @@
-"""Each file was saved after 16 of 40 steps, by the call beside its name."""
+"""Each file was saved in the middle of a run of 40 steps, by the call beside its name."""
 
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
-from pdp_lightning import PDPCallback, RectifiedPDPCallback, baselines
+from pdp_lightning import PDP, Method, PDPCallback, Pruner, RectifiedPDPCallback, baselines
+from pdp_lightning.custom import PruningCallback
 from tests.patterns.networks import even
-from tests.support.training import Net, assert_same, fit, load, mlp, on, pruning_state, zeros
+from tests.support.training import (
+    Net,
+    adamw,
+    assert_same,
+    fit,
+    load,
+    loader,
+    matrices,
+    mlp,
+    movement,
+    on,
+    pruning_state,
+    zeros,
+)
 from tests.test_reference import Garrote
 
 TESTS = Path(__file__).parents[1]
@@ -33,7 +48,7 @@ CALLS = {
     "released/feather": partial(baselines.FeatherCallback, 0.8),
     "released/random": partial(baselines.RandomCallback, 0.8),
     "released/str-published": partial(baselines.STRCallback.published, -2.5),
-    "released/custom": partial(Garrote, 0.8),
+    "released/custom": partial(lambda: PruningCallback(Garrote(0.8))),
 }
 
 
@@ -67,3 +82,69 @@ def test_the_same_call_resumes_and_ends_as_an_unbroken_run(name):
     resumed = fit(call(), model=Net(build, seed=1), ckpt_path=path)
     assert zeros(resumed) == zeros(unbroken) > 300
     assert_same(resumed, unbroken, 1e-5)
+
+
+@dataclass(kw_only=True)
+class Leaky(Method):
+    """In e09f558 it was a CustomCallback, with `leak` as an argument of its own."""
+
+    leak: float
+
+    def effective(self, weight, cut):
+        return weight * (cut.keep + self.leak * (~cut.keep).to(weight))
+
+
+# These ran in float64, so that any processor ends where that release did.
+SECOND = TESTS / "released/e09f558"
+SECOND_CALLS = {
+    "pdp": (mlp, lambda: PDPCallback(0.8)),
+    "2of4": (even, lambda: PDPCallback(pattern="2:4")),
+    "budget": (even, lambda: PDPCallback(macs=0.5, pattern="channel")),
+    "optg": (mlp, lambda: baselines.OptGCallback(0.8, score_optimizer="adam")),
+    "srste": (even, lambda: baselines.SRSTECallback(pattern="2:4")),
+    "str": (mlp, lambda: baselines.STRCallback(0.8)),
+    "movement": (mlp, lambda: movement(0.8)),
+    "custom": (mlp, lambda: PruningCallback(Leaky(0.8, leak=0.125))),
+}
+
+
+def final_weights(name):
+    return load(SECOND / "final-weights.pt")[name]
+
+
+def resumed(name, build, callback):
+    options = {"max_epochs": 10, "precision": "64-true", "ckpt_path": SECOND / f"{name}.ckpt"}
+    return fit(
+        callback, model=Net(build, seed=1).double(), data=loader(4, 8, torch.float64), **options
+    )
+
+
+@pytest.mark.parametrize("name", SECOND_CALLS)
+def test_a_run_of_e09f558_ends_where_it_did_there(name):
+    build, call = SECOND_CALLS[name]
+    assert_same(resumed(name, build, call()), final_weights(name), 1e-8)
+
+
+def test_one_from_its_ramp_goes_on_with_todays_score():
+    model, expected = resumed("pdp-ramp", mlp, PDPCallback(0.8)), final_weights("pdp-ramp")
+    agree = [
+        ((model.state_dict()[k] == 0) == (x == 0)).sum() for k, x in matrices(expected).items()
+    ]
+    assert zeros(model) == 720
+    assert sum(agree) > 0.95 * 900
+
+
+def test_a_pruners_state_of_e09f558():
+    optimizer = (model := Net(even, adamw, seed=1).double()).configure_optimizers()
+    pruner = Pruner(model, optimizer, PDP(0.8), steps=48)
+    for part, state in zip((model, optimizer, pruner), load(SECOND / "pruner.pt"), strict=True):
+        part.load_state_dict(state)
+    for inputs, labels in 2 * list(loader()):
+        optimizer.zero_grad()
+        pruner.before_forward()
+        model.loss((inputs.double(), labels)).backward()
+        pruner.before_step()
+        optimizer.step()
+        pruner.after_step()
+    assert_same(model, final_weights("pruner"), 1e-8)
+    assert pruner.total_flips == 852

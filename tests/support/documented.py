@@ -10,6 +10,11 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-[_source] = [x for x in examples(ROOT / "docs/extending.md") if x.startswith("# movement.py")]
-exec(_source, _names := {"__name__": __name__})
-Movement = _names["Movement"]
+def documented(name):
+    """A method of docs/extending.md."""
+    [source] = [x for x in examples(ROOT / "docs/extending.md") if f"class {name}(" in x]
+    exec(source, names := {"__name__": __name__})
+    return names[name]
+
+
+Movement = documented("Movement")

@@ -6,7 +6,7 @@ import os
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["pdp_lightning._hosts.method_callbacks"])
+CONTEXT.set_forkserver_preload(["pdp_lightning._hosts.lightning.callback"])
 
 
 def run_apart(function, *arguments, environments=({},)):

@@ -69,6 +69,11 @@ class PDP(Magnitude):
         return [soft(w, t) for w, t in zip(self.weights, self.thresholds, strict=True)]
 
 
+def running_mean(v, g, mean_square, step):
+    share = 3 / (step + 8)
+    return torch.where(g == 0, v, (1 - share) * v + share * (g**2 / mean_square + 1e-4))
+
+
 class ScoredPDP(Magnitude):
     """PDP on (w + d) v^¼. `grads` are those of the effective weights."""
 
@@ -79,7 +84,7 @@ class ScoredPDP(Magnitude):
     def start(self, weights, optimizer):
         super().start(weights, optimizer)
         self.v = [torch.ones_like(w) for w in weights]
-        self.samples = [[] for _ in weights]
+        self.limit = math.inf
         self.d = [torch.zeros_like(w) for w in weights]
 
     def scores(self):
@@ -99,12 +104,16 @@ class ScoredPDP(Magnitude):
     def before_step(self):
         group, end = self.optimizer.param_groups[0], WARMUP + RAMP + ANNEAL
         mean_square = torch.cat([g.flatten() for g in self.grads]).square().mean()
+        unclipped = min(1, self.limit / mean_square.sqrt())
+        if self.passed < 0.999:
+            self.limit = self.passed * mean_square.sqrt()
+        elif unclipped < 1:
+            self.limit = math.inf
         for i, (g, m) in enumerate(zip(self.grads, self.masks(), strict=True)):
             if self.step < end - ANNEAL / 2:
-                self.samples[i].append(g**2 / mean_square)
-                self.v[i] = torch.stack(self.samples[i]).mean(0) + 1e-4
+                self.v[i] = running_mean(self.v[i], g, mean_square, self.step)
             if self.looks_ahead and self.step < end:
-                size = (self.v[i] * mean_square).sqrt() if "betas" in group else 0.1
+                size = (self.v[i] * mean_square).sqrt() if "betas" in group else 0.1 / unclipped
                 horizon = min(0.25 * (RAMP + ANNEAL), end - self.step)
                 self.d[i] = (self.d[i] - group["lr"] * (1 - m) * g / size) * (1 - 1 / horizon)
 
@@ -268,8 +277,10 @@ def train(model, method, data, accumulate=1, clip_norm=None, penalty=0.0):
             (loss / accumulate).backward()
             pairs = zip(method.grads, effective.values(), strict=True)
             method.grads = [total + shown.grad for total, shown in pairs]
+        method.passed = 1
         if clip_norm:
-            torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            norm = torch.nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+            method.passed = min(1, clip_norm / (norm + 1e-6))
         method.before_step()
         optimizer.step()
         method.step = step

@@ -1,5 +1,8 @@
 """Small models and Trainers, and ways to look at them from outside."""
 
+from dataclasses import fields
+from itertools import cycle, islice
+
 import lightning as L
 import pytest
 import torch
@@ -31,6 +34,14 @@ soft_and_hard = pytest.mark.parametrize(
 # Or what a method keeps beside the weights: nothing, numbers per layer, or statistics.
 _KEEPING = ["pdp", "feather", "str", "movement"]
 by_state = pytest.mark.parametrize("method", [METHODS[name] for name in _KEEPING], ids=_KEEPING)
+
+
+def plain(callback):
+    """The same method, for a `Pruner`."""
+    if callback.method is not callback:
+        return callback.method
+    kind = type(callback).__bases__[-1]
+    return kind(**{field.name: getattr(callback, field.name) for field in fields(kind)})
 
 
 def timed(method, *args, **options):
@@ -112,6 +123,27 @@ def fit(*callbacks, model=None, data=None, validate=False, ckpt_path=None, **opt
     validation = loader(2) if validate else None
     data = loader() if data is None else data
     make_trainer(*callbacks, **options).fit(model, data, validation, ckpt_path=ckpt_path)
+    return model
+
+
+def train(callback, model=None, data=None, steps=40, accumulate=1, clip_norm=None, **options):
+    """As `fit` does, in a plain loop, which is several times as quick."""
+    model, data = Net() if model is None else model, list(loader() if data is None else data)
+    optimizer, batches = model.configure_optimizers(), cycle(data)
+    options = {"steps_per_epoch": len(data) // accumulate, "example_input": data[0][0]} | options
+    model.pruner = pruner = pdp_lightning.Pruner(
+        model, optimizer, plain(callback), steps, **options
+    )
+    while not pruner.should_stop:
+        optimizer.zero_grad()
+        pruner.before_forward()
+        for batch in islice(batches, accumulate):
+            (model.training_step([x.to(model.device) for x in batch], 0) / accumulate).backward()
+        pruner.before_step()
+        if clip_norm:
+            nn.utils.clip_grad_norm_(model.parameters(), clip_norm)
+        optimizer.step()
+        pruner.after_step()
     return model
 
 

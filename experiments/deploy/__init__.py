@@ -1,1 +1,0 @@
-"""`pdp inspect` and `pdp export`: what a checkpoint holds, and files to ship."""

@@ -1,0 +1,1 @@
+"""What came out: the files of results and sweeps, who leads, and tables."""

@@ -1,0 +1,174 @@
+"""Results, averaged over seeds, as rows of text."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from pdp_lightning.experiments.plan.spaces import in_words
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.results.standings import CONFIDENCE, Standings, rank
+from pdp_lightning.experiments.results.sweep_file import Sweep
+from pdp_lightning.experiments.results.tables import Bold, Table
+
+Runs = Sequence[Result]
+_MISSED = "†"
+
+
+@dataclass
+class Summary:
+    results: Runs
+    split: str
+    sweep: Sweep | None = None
+
+    @property
+    def metric(self) -> str:
+        """The metric's name without its split, and with its unit."""
+        name = re.sub(r"^val(idation)?[/_]", "", self.results[0].metric)
+        return f"{name} %" if self.scale == 100 else name
+
+    @property
+    def scale(self) -> int:
+        scores = np.array([result.score(self.split) for result in self.results])
+        fractions = not ((scores < 0) | (scores > 1)).any()
+        return 100 if fractions and "acc" in self.results[0].metric.lower() else 1
+
+    @property
+    def title(self) -> str:
+        first, seeds = self.results[0], {len(runs) for runs in self.cells().values()}
+        counts = str(max(seeds)) if len(seeds) == 1 else f"{min(seeds)} to {max(seeds)}"
+        spread = f"mean ± standard deviation of {counts} seeds" if counts != "1" else "one seed"
+        better = "" if first.mode == "max" else ", lower is better"
+        return f"{first.config['task']['name']}, {first.split(self.split)} split{better}: {spread}"
+
+    @cached_property
+    def standings(self) -> dict[float, Standings]:
+        """For each sparsity. Dense training is the yardstick, and is not ranked."""
+        methods: dict[float, dict[str, Runs]] = defaultdict(dict)
+        for (target, label), runs in self.cells().items():
+            methods[target][label] = runs
+        return {target: rank(own, self.split) for target, own in methods.items() if target}
+
+    def cells(self) -> dict[tuple[float, str], list[Result]]:
+        cells = defaultdict(list)
+        for result in sorted(self.results, key=lambda result: result.target):
+            cells[result.target, result.label].append(result)
+        return cells
+
+    def number(self, score: float) -> str:
+        return _formatted(self.scale * score, ".2f" if self.scale == 100 else ".3f")
+
+    def score(self, runs: Runs) -> str:
+        scores = [run.score(self.split) for run in runs]
+        if not all(map(math.isfinite, scores)):
+            return "diverged"
+        spread = f" ± {self.number(float(np.std(scores, ddof=1)))}" if len(runs) > 1 else ""
+        return f"{self.number(float(np.mean(scores)))}{spread}"
+
+    def marked_score(self, runs: Runs) -> str:
+        standings = self.standings.get(runs[0].target)
+        leads = standings and standings.differences and runs[0].label in standings.leaders
+        return (Bold if leads else str)(self.score(runs))
+
+    def columns(self) -> dict[str, Callable[[Runs], str]]:
+        def mean(
+            value: Callable[[Result], float | None], style: str | None = None
+        ) -> Callable[[Runs], str]:
+            def cell(runs: Runs) -> str:
+                values = [known for run in runs if (known := value(run)) is not None]
+                if not (values and math.isfinite(average := float(np.mean(values)))):
+                    return ""
+                return _formatted(average, style) if style else self.number(average)
+
+            return cell
+
+        sparsity = mean(lambda run: 100 * run.metrics.sparsity, ".2f")
+        tuned = self.sweep and self.sweep.tried
+        return {
+            "method": lambda runs: runs[0].label,
+            "sparsity %": lambda runs: sparsity(runs) + _MISSED * _misses(runs),
+            "of all %": mean(lambda run: 100 * run.metrics.sparsity_all, ".1f"),
+            self.metric: self.marked_score,
+            "vs best": self._difference,
+            **({"trials": lambda runs: str(self._trials(runs))} if tuned else {}),
+            "gap": mean(lambda run: run.gap),
+            "MACs %": mean(
+                lambda run: 100 * run.metrics.macs / (run.metrics.dense_macs or np.nan), ".1f"
+            ),
+            "extra params": mean(lambda run: run.metrics.extra_parameters, ",.0f"),
+            "flips": mean(lambda run: run.metrics.flips, ",.0f"),
+            "time s": mean(lambda run: run.metrics.seconds, ".1f"),
+        }
+
+    def table(self, without: Collection[str] = ()) -> Table:
+        columns = {name: cell for name, cell in self.columns().items() if name not in without}
+        groups = defaultdict(list)
+        for (target, _), runs in self.cells().items():
+            groups[target].append([cell(runs) for cell in columns.values()])
+        return Table(list(columns), list(groups.values()), self.title, self.notes())
+
+    def tuning_table(self) -> Table | None:
+        if not (self.sweep and self.sweep.tried):
+            return None
+        groups = defaultdict(list)
+        for own in self.sweep.tried:
+            score = "failed" if own.validation is None else self.number(own.validation)
+            row = [own.label, f"{100 * own.target:g}", in_words(own.settings)]
+            groups[own.target, own.label].append([*row, Bold(score) if own.chosen else score])
+        headers = ["method", "target %", "arguments", self.metric]
+        return Table(headers, list(groups.values()), "Trials on the validation split, best in bold")
+
+    def notes(self) -> list[str]:
+        margins = {
+            difference.margin is not None
+            for standings in self.standings.values()
+            for difference in standings.differences.values()
+        }
+        notes = []
+        if True in margins:
+            notes.append(
+                f"vs best: the paired difference from the best method, ± its {CONFIDENCE:.0%} "
+                "confidence interval over the shared seeds. Bold: the best, and all that cannot "
+                "be told from it."
+            )
+        if False in margins:
+            notes.append("One seed cannot tell whether a difference is real.")
+        return notes + self.warnings()
+
+    def warnings(self) -> list[str]:
+        warnings = []
+        if missed := [runs[0] for runs in self.cells().values() if _misses(runs)]:
+            names = ", ".join(f"{run.label} at {100 * run.target:g}%" for run in missed)
+            warnings.append(f"{_MISSED} Off target, so no fair comparison: {names}.")
+        trials = {label: self._trials(runs) for (at, label), runs in self.cells().items() if at}
+        if len(set(trials.values())) > 1:
+            counts = ", ".join(f"{label} ({count})" for label, count in trials.items())
+            warnings.append(f"The tuning is unequal, which favours those with more: {counts}.")
+        return warnings
+
+    def _trials(self, runs: Runs) -> int:
+        return max(1, self.sweep.counts[runs[0].target, runs[0].label]) if self.sweep else 1
+
+    def _difference(self, runs: Runs) -> str:
+        label, standings = runs[0].label, self.standings.get(runs[0].target)
+        if not (standings and standings.differences):
+            return ""
+        if (own := standings.differences.get(label)) is None:
+            return "best" if label == standings.order[0] else ""
+        margin = "" if own.margin is None else f" ± {self.number(own.margin)}"
+        return f"{'+' * (own.mean > 0)}{self.number(own.mean)}{margin}"
+
+
+def _misses(runs: Runs) -> bool:
+    return any(run.misses_target for run in runs)
+
+
+def _formatted(value: float, style: str) -> str:
+    text = format(value, style)
+    return text if text.strip("-0.") else text.lstrip("-")

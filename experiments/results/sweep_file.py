@@ -1,0 +1,61 @@
+"""Which results belong to a sweep, and what it tried. docs/compare.md describes the format."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.plan.spaces import Settings
+from pdp_lightning.files import NewerFormat, check_version, write_atomically
+
+FORMAT = "pdp-lightning sweep"
+VERSION = 1
+FILES = f"sweeps/{'[0-9a-f]' * 16}.json"
+
+
+@dataclass(frozen=True)
+class Tried:
+    label: str
+    target: float
+    settings: Settings
+    runs: list[str]
+    validation: float | None
+    """The mean over the tuning seeds, or None if a run failed or diverged."""
+    chosen: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Its methods may train with different task arguments, and are ranked together all the same."""
+
+    runs: list[list[str]]
+    """The label and the hash of each run that is reported."""
+    tried: Sequence[Tried]
+
+    @property
+    def counts(self) -> Counter[tuple[float, str]]:
+        return Counter((own.target, own.label) for own in self.tried)
+
+    def save(self, out: Path, identity: object) -> None:
+        name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
+        content = {"format": FORMAT, "version": VERSION} | asdict(self)
+        write_atomically(out / "sweeps" / f"{name}.json", json.dumps(content, indent=1).encode())
+
+    @classmethod
+    def load(cls, path: Path) -> Sweep:
+        try:
+            content = json.loads(path.read_text(encoding="utf-8-sig"))
+            check_version(path, content["version"], VERSION)
+            runs = [[label, run] for label, run in content["runs"]]
+            return cls(runs, [Tried(**own) for own in content["tried"]])
+        except NewerFormat as error:
+            raise SetupError(error) from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise SetupError(
+                f"{path} is not a readable sweep ({error!r}). Its pdp compare writes it anew."
+            ) from error

@@ -1,0 +1,1 @@
+"""Running trials: in turn, in processes of their own or on a cluster, and measuring each."""

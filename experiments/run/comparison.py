@@ -1,0 +1,124 @@
+"""`pdp compare`: every method on the same model, data and steps."""
+
+from __future__ import annotations
+
+import math
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from pdp_lightning.experiments.console import plain_console, say, surviving
+from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.plan.factories import importing_from_here
+from pdp_lightning.experiments.plan.recipe import Recipe
+from pdp_lightning.experiments.plan.spaces import in_words
+from pdp_lightning.experiments.plan.trials import Trial, collect, expand
+from pdp_lightning.experiments.plan.tuning import Search, tune
+from pdp_lightning.experiments.report.build import is_report, report_page
+from pdp_lightning.experiments.report.command import print_warnings
+from pdp_lightning.experiments.report.comparison import figures
+from pdp_lightning.experiments.report.runs import Findings, Run, in_order
+from pdp_lightning.experiments.results.paper import write_paper
+from pdp_lightning.experiments.results.result_file import replace_ours, write_csv
+from pdp_lightning.experiments.results.summary import Summary
+from pdp_lightning.experiments.results.sweep_file import Sweep, Tried
+from pdp_lightning.experiments.results.verdicts import verdicts
+from pdp_lightning.experiments.run.scheduling import Runner
+from pdp_lightning.experiments.run.tracking import Tracker
+from pdp_lightning.flips import RECORD_FILES, Record
+
+
+def compare(recipe: Recipe) -> bool:
+    """Returns whether every run has a result."""
+    out = Path(recipe.out).expanduser()
+    with importing_from_here():
+        trials = expand(recipe)
+        untuned = [trial for trial in trials if trial.label not in recipe.tune]
+        if (done := len(collect(untuned))) and not recipe.tune:
+            say(f"{done} of {len(trials)} runs are in {out} already.")
+        try:
+            (out / "logs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise SetupError(f"{error}. Check that --out can be written to.") from error
+        tracker = Tracker.start(recipe)
+        if recipe.wandb_project and not tracker.online:
+            say("W&B is not logged in, or is set to offline, so the runs are kept offline.")
+        if idle := [label for label in recipe.tune if label not in recipe.methods]:
+            say(f"Not tuned, as methods does not list them: {', '.join(idle)}.")
+        runner = Runner(tracker)
+        trials, searches = tune(trials, lambda own: runner.train(own, "validation", lambda: None))
+        sweep = _record_sweep(recipe, trials, searches)
+        table = out / "results.csv"
+        runner.train(trials, recipe.split, lambda: write_csv(table, collect(trials), recipe.split))
+        finished = [trial for trial in trials if trial.result_path.exists()]
+        summary = Summary(collect(finished), recipe.split, sweep)
+        if finished and runner.attempted > len(runner.failures):
+            with surviving("log the summary to W&B"):
+                tracker.log_summary(recipe, summary)
+        if finished:
+            _present(finished, summary, out)
+    if finished and not tracker.online:
+        say(f"Offline W&B runs, for `wandb sync`: {out / 'wandb'}")
+    for failure in runner.failures.values():
+        say(failure, style="red")
+    if failed := len(runner.failures):
+        tried = [run for own in (sweep.tried if sweep else []) for run in own.runs]
+        planned = len({*tried, *(trial.id for trial in trials)})
+        say(f"{failed} of {planned} runs failed. The same command retries them.")
+    return not failed
+
+
+@contextmanager
+def ending_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, so that the command's other processes end too."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _record_sweep(
+    recipe: Recipe, trials: Sequence[Trial], searches: Sequence[Search]
+) -> Sweep | None:
+    if not (searches or any(trial.own_task_arguments for trial in trials)):
+        return None
+    tried = []
+    for search in searches:
+        label, target, best = search.plain.label, search.plain.target, search.best()
+        for own in search.attempts:
+            merit, runs = own.merit(), [trial.id for trial in own.trials]
+            score = own.results()[0].sign * merit if math.isfinite(merit) else None
+            tried.append(Tried(label, target, own.settings, runs, score, own is best))
+        if best:
+            place = f"{label} at {100 * target:g}%" if target else label
+            say(f"{place}, best of {len(search.attempts)}: {in_words(best.settings)}")
+    sweep = Sweep([[trial.label, trial.id] for trial in trials], tried)
+    # More seeds or another machine go on with the same sweep.
+    apart = ("seeds", "split", "data_dir", "out", "jobs", "cluster", "wandb_project")
+    identity = {name: value for name, value in vars(recipe).items() if name not in apart}
+    sweep.save(Path(recipe.out).expanduser(), identity)
+    return sweep
+
+
+def _present(finished: Sequence[Trial], summary: Summary, out: Path) -> None:
+    write_csv(out / "results.csv", summary.results, summary.split)
+    # The files have all columns. These fit a terminal.
+    table = summary.table(without=("of all %", "flips", "gap" if summary.sweep else ""))
+    plain_console().print(table.for_terminal(), *verdicts(summary), sep="\n")
+    runs = []
+    for trial, result in zip(finished, summary.results, strict=True):
+        for path in trial.log_dir.glob(RECORD_FILES):
+            try:
+                runs.append(Run(result.name, Record.load(path), result))
+            except (OSError, ValueError) as error:
+                say(f"The report lacks the flips of {result.name}: {error}")
+    runs = in_order(runs)
+    with surviving("write the report"):
+        replace_ours(out / "report.html", report_page(Findings(runs, [summary], [])), is_report)
+        print_warnings(runs)
+        say(f"Report: {out / 'report.html'}")
+    with surviving("write the table and figures for a paper"):
+        write_paper(out, summary, figures(summary, runs))
+    say(f"Results: {out / 'results.csv'}, and beside it as .md, .tex and .pdf")

@@ -1,0 +1,65 @@
+"""One Weights & Biases run for each training run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+import wandb
+from lightning.pytorch.loggers import WandbLogger
+
+from pdp_lightning.experiments.plan.recipe import Recipe
+from pdp_lightning.experiments.plan.trials import Trial
+from pdp_lightning.experiments.results.summary import Summary
+from pdp_lightning.flips import as_text
+
+
+@dataclass(frozen=True)
+class Tracker:
+    """Runs share a group. They stay offline unless a project is named and the user logged in."""
+
+    group: str
+    online: bool
+
+    @classmethod
+    def start(cls, recipe: Recipe) -> Tracker:
+        online = recipe.wandb_project is not None and wandb.login(prompt=False, verify=False)
+        return cls(f"compare-{datetime.now():%Y%m%d-%H%M%S}", bool(online))
+
+    @contextmanager
+    def run(self, trial: Trial) -> Iterator[WandbLogger]:
+        config = {"method": trial.label, "target": trial.target, "seed": trial.seed}
+        with self._init(
+            trial.recipe, trial.name, trial.method, config | {"run": trial.config}
+        ) as run:
+            run.define_metric("*", step_metric="trainer/global_step")
+            yield WandbLogger(experiment=run)
+
+    def log_summary(self, recipe: Recipe, summary: Summary) -> None:
+        """The comparison as a run of its own, in the same group."""
+        table, rows = summary.table(), [result.row(recipe.split) for result in summary.results]
+        cells = [list(map(str, row)) for row in table.rows]
+        tables = {
+            "comparison": wandb.Table(list(map(as_text, table.headers)), cells),
+            "comparison_runs": wandb.Table(list(rows[0]), [list(row.values()) for row in rows]),
+        }
+        with self._init(recipe, "comparison", "comparison", {"title": summary.title}) as run:
+            run.log(tables)
+
+    def _init(
+        self, recipe: Recipe, name: str, job_type: str, config: dict[str, object]
+    ) -> wandb.Run:
+        # WandbLogger(offline=True) would set WANDB_MODE for the whole process.
+        return wandb.init(
+            mode="online" if self.online else "offline",
+            project=recipe.wandb_project or "pdp-lightning",
+            dir=Path(recipe.out).expanduser().absolute(),
+            group=self.group,
+            job_type=job_type[:64],
+            name=name,
+            config=config,
+            settings=wandb.Settings(silent=True, console="off"),
+        )

@@ -1,0 +1,1 @@
+"""What `pdp inspect` and `pdp export` do and say."""

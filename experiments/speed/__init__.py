@@ -1,1 +1,0 @@
-"""What a compute budget buys, beside what a user would do instead: `make speed`."""

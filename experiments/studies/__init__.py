@@ -1,0 +1,1 @@
+"""What makes the tables in the docs. It runs from a checkout, and is not installed."""

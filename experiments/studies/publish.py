@@ -1,0 +1,183 @@
+"""Regenerates the tables of a Markdown page from the results in a folder.
+
+A table stands between `<!-- KIND RECIPE ... -->` and `<!-- end -->`, and shows the runs that
+those bundled recipes ask for with today's defaults, or a file of `_FILES`.
+Run as `python -m ... FOLDER PAGE...`.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pdp_lightning.experiments.plan.parsing import parse_recipe
+from pdp_lightning.experiments.plan.recipe import Recipe
+from pdp_lightning.experiments.plan.spaces import in_words
+from pdp_lightning.experiments.plan.trials import Trial, collect, expand
+from pdp_lightning.experiments.plan.tuning import tune
+from pdp_lightning.experiments.results.summary import Summary
+from pdp_lightning.experiments.results.tables import Table
+
+_BLOCK = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
+Study = tuple[Recipe, Summary]
+
+
+def regenerate(page: str, folder: Path) -> str:
+    def table(block: re.Match[str]) -> str:
+        if block[2] in _FILES:
+            name, show = _FILES[block[2]]
+            if not (path := folder / name).exists():
+                return f"{block[1]}Not run yet.\n{block[4]}"
+            return f"{block[1]}{show(json.loads(path.read_text('utf-8')))}{block[4]}"
+        recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
+        studies = [(recipe, Summary(collect(all_runs(recipe)), recipe.split)) for recipe in recipes]
+        if not all(summary.results for _, summary in studies):
+            return f"{block[1]}Not run yet.\n{block[4]}"
+        return f"{block[1]}{_KINDS[block[2]](*studies)}{block[4]}"
+
+    return _BLOCK.sub(table, page)
+
+
+def all_runs(recipe: Recipe) -> list[Trial]:
+    """With a method's trials in place of its runs, if it is tuned."""
+    tried: list[Trial] = []
+    tune(trials := expand(recipe), tried.extend)
+    return [trial for trial in trials if trial.label not in recipe.tune] + tried
+
+
+def _details(study: Study) -> str:
+    # Runs share their machine, so `pdp bench` measures time. The page explains the columns once.
+    table = replace(study[1].table(without=["time s"]), notes=study[1].warnings())
+    return table.markdown() + _missing(study)
+
+
+def _scores(*studies: Study) -> str:
+    """A column per task and sparsity."""
+    labels = list(dict.fromkeys(label for recipe, _ in studies for label in recipe.methods))
+    headers, columns = ["method"], [labels]
+    for recipe, summary in studies:
+        for target in summary.standings:
+            texts = {
+                label: summary.marked_score(runs)
+                for (at, label), runs in summary.cells().items()
+                if at in (0, target)
+            }
+            headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
+            columns.append([texts.get(label, "") for label in labels])
+    return _markdown(headers, (row for row in zip(*columns, strict=True) if any(row[1:])))
+
+
+def _settings(*studies: Study) -> str:
+    """A row per setting, and a column per task."""
+    headers = ["run", "arguments"]
+    rows: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for recipe, summary in studies:
+        targets = {result.target for result in summary.results}
+        target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
+        headers += [f"{recipe.task}{target}, {summary.metric}", "gap"]
+        for trial in all_runs(recipe):
+            settings = recipe.method_args.get(trial.label, {}) | trial.tuned
+            settings.pop("pattern", None)  # It stands in the label.
+            runs, gap = collect([trial]), summary.columns()["gap"]
+            cells = [summary.score(runs), gap(runs)] if runs else ["not run", ""]
+            rows[trial.label, in_words(settings)] += cells
+    return _markdown(headers, ([*key, *cells] for key, cells in rows.items()))
+
+
+def _regrowth(study: Study) -> str:
+    """Weights regrown in each tenth of the run, at the recipe's highest sparsity."""
+    recipe, summary = study
+    rows = [
+        [label, *(f"{count:,.0f}" for count in np.mean(counts, 0))]
+        for (target, label), runs in summary.cells().items()
+        if target == max(recipe.sparsity)
+        if (
+            counts := [run.metrics.regrown_by_tenth for run in runs if run.metrics.regrown_by_tenth]
+        )
+    ]
+    return _markdown(["method", *(f"to {10 * tenth}%" for tenth in range(1, 11))], rows)
+
+
+def _gpu_check(found: Any) -> str:
+    rows = ([check["name"], check["status"], check["detail"]] for check in found["checks"])
+    return f"{found['environment']}.\n\n{_markdown(['check', 'status', 'result'], rows)}"
+
+
+def _survey(found: Any) -> str:
+    headers = ["model", "from", "prunable %", "trace s", "shrunk to %", "difference"]
+    rows = (
+        [
+            *(model["name"], model["library"], f"{100 * model['prunable']:.1f}"),
+            *(
+                f"{model['seconds']:.1f}",
+                f"{100 * model['macs']:.1f}",
+                f"{model['difference']:.0e}",
+            ),
+        ]
+        for model in found["models"]
+    )
+    return f"torch {found['torch']}, {found['threads']} threads.\n\n{_markdown(headers, rows)}"
+
+
+def _speed(found: Any) -> str:
+    """A row for each way and budget, over the seeds."""
+    cells = defaultdict(list)
+    for run in found["runs"]:
+        cells[run["task"], run["way"], run["macs"]].append(run)
+    groups = defaultdict(list)
+    for (task, way, _), runs in cells.items():
+        dense = np.mean([run["fp32"]["ms"] for run in cells[task, "dense", 1]])
+        row = [
+            task,
+            way.replace("_", "-"),
+            f"{100 * np.mean([x['measured_macs'] for x in runs]):.1f}",
+        ]
+        for kind in ("fp32", "int8"):
+            scores, ms = np.array([[x[kind]["accuracy"], x[kind]["ms"]] for x in runs]).T
+            accuracy = f"{100 * scores.mean():.2f} ± {100 * scores.std(ddof=1):.2f}"
+            row += [accuracy, f"{dense / ms.mean():.1f}"]
+        groups[task].append(row)
+    headers = [
+        "task",
+        "way",
+        "MACs %",
+        "accuracy %",
+        "speed-up",
+        "with int8: accuracy %",
+        "speed-up",
+    ]
+    return f"{found['environment']}.\n\n{Table(headers, list(groups.values())).markdown()}"
+
+
+def _missing(study: Study) -> str:
+    planned, done = len(expand(study[0])), len(study[1].results)
+    return f"\n{planned - done} of its {planned} runs have not been run.\n" * (done < planned)
+
+
+def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    return Table(headers, [list(rows)]).markdown()
+
+
+_FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "gpu": ("gpu-check.json", _gpu_check),
+    "survey": ("survey.json", _survey),
+    "speed": ("speed.json", _speed),
+}
+_KINDS: dict[str, Callable[..., str]] = {
+    "details": _details,
+    "scores": _scores,
+    "settings": _settings,
+    "regrowth": _regrowth,
+}
+
+if __name__ == "__main__":
+    for path in map(Path, sys.argv[2:]):
+        path.write_text(regenerate(path.read_text("utf-8"), Path(sys.argv[1])), "utf-8")

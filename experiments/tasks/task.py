@@ -1,0 +1,54 @@
+"""What a comparison trains."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+
+from pdp_lightning.custom import Selectors
+from pdp_lightning.experiments.errors import SetupError
+
+
+@dataclass
+class Task:
+    """A model, its data and the metric to rank by. `pdp compare` builds a new one for each run.
+
+    Args:
+        model: Any LightningModule with a `validation_step`.
+        data: A LightningDataModule; the training, validation and (optionally) test loaders; or
+            None if the model has its own.
+        metric: The name that `validation_step` logs the score under.
+        mode: Whether a higher ("max") or a lower ("min") score is better.
+        test_metric: The name that `test_step` logs it under. By default `metric` with "test" in
+            place of "val". Without a test split, the validation score is reported.
+        trainer: Arguments for the Trainer, such as `max_epochs`. A recipe's take precedence.
+        include: As in `PDPCallback`, for every method.
+        exclude: As in `PDPCallback`, for every method.
+    """
+
+    model: pl.LightningModule
+    data: pl.LightningDataModule | Sequence[Iterable[Any]] | None = None
+    _: KW_ONLY
+    metric: str
+    mode: Literal["max", "min"] = "max"
+    test_metric: str | None = None
+    trainer: dict[str, Any] = field(default_factory=dict)
+    include: Selectors | None = None
+    exclude: Selectors | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.model, pl.LightningModule):
+            raise SetupError(
+                f"Task needs a lightning.LightningModule, not a {type(self.model).__name__}."
+            )
+        if self.mode not in ("max", "min"):
+            raise SetupError(f'Task\'s mode must be "max" or "min", not {self.mode!r}.')
+        loaders = isinstance(self.data, Sequence) and len(self.data) in (2, 3)
+        if not (loaders or isinstance(self.data, pl.LightningDataModule | None)):
+            raise SetupError(
+                "Task's data must be a LightningDataModule, or a tuple of the training, "
+                "validation and (optionally) test loaders."
+            )

@@ -1,0 +1,61 @@
+"""Calling a model on an example, and the one test of whether two models' outputs are equal."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import is_dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# Convolutions on CUDA use TensorFloat-32 by default, for some channel counts and not for others.
+_CUDA_TOLERANCE = 1e-2
+
+
+def call(model: Any, inputs: Any) -> Any:
+    """A mapping holds keyword arguments, and a tuple positional ones."""
+    if isinstance(inputs, Mapping):
+        return model(**inputs)
+    return model(*inputs) if isinstance(inputs, tuple) else model(inputs)
+
+
+def tensors_in(value: object) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from tensors_in(getattr(value, "__dict__", None))
+
+
+def tolerance_of(model: nn.Module) -> float:
+    """The relative change that rounding can explain."""
+    params = [param for param in model.parameters() if param.is_floating_point()]
+    precision = max((torch.finfo(param.dtype).eps for param in params), default=0)
+    return max(math.sqrt(precision), any(param.is_cuda for param in params) * _CUDA_TOLERANCE)
+
+
+def relative_change(expected: object, found: object) -> float:
+    """The largest distance between two matching outputs, over the norm of the expected one."""
+    changes = [0.0]
+    for a, b in zip(tensors_in(expected), tensors_in(found), strict=False):
+        if a.shape != b.shape or not torch.equal(a.isfinite().cpu(), b.isfinite().cpu()):
+            return math.inf
+        changes.append(distance(a, b) / max(distance(a), 1e-300))
+    return max(changes)
+
+
+def distance(tensor: Tensor, other: Tensor | None = None) -> float:
+    """From `other`, or from zero. In pieces, as logits can be larger than their model."""
+    sides = [own.detach().flatten().split(2**18) for own in (tensor, other) if own is not None]
+    total = 0.0
+    for pieces in zip(*sides, strict=True):
+        first, *rest = (piece.cpu().double() for piece in pieces)  # MPS has no float64.
+        gaps = first - rest[0] if rest else first
+        total += torch.linalg.vector_norm(gaps.nan_to_num(0, 0, 0)).item() ** 2
+    return math.sqrt(total)

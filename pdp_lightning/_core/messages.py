@@ -1,0 +1,147 @@
+"""What is printed: the plan, changes to it, and the result."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import rich
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from pdp_lightning._core.pace import LONGEST_WAIT, Pace
+from pdp_lightning._core.roster import Roster
+from pdp_lightning._engine.engine import Engine
+from pdp_lightning._methods.schedule import FAR
+from pdp_lightning._patterns.budget import Budget
+from pdp_lightning._warn import is_first_rank
+from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.layers import Inventory, Layer
+
+_MAX_ROWS = 12
+
+
+def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool) -> None:
+    inventory = roster.inventory
+    skipped = roster.idle | roster.unfit | inventory.skipped
+    verdicts = dict.fromkeys(engine.layers, "pruned")
+    verdicts |= {layer: f"skipped: {reason}" for layer, reason in skipped.items()}
+    table = _table(f"{_title(engine)}: plan", ["weights"], "pruning")
+    for name, layers in _rows(list(verdicts), verdicts):
+        verdict = verdicts[layers[0]]
+        _add(table, name, f"{_size(layers):,}", verdict, dim=verdict != "pruned")
+    if inventory.vectors:
+        count = f"{_size(inventory.vectors):,}"
+        follow = len(engine.storage.layers) > len(engine.layers)
+        verdict = "masked with their channels" if follow else "skipped: not matrices"
+        _add(table, "biases and norms", count, verdict, dim=True)
+
+    if engine.method.targeted:
+        notes = [f"Target: {_target(engine)}. {_timing(pace)}"]
+    else:
+        notes = [f"No target: training decides how many of {engine.sizes.sum():,} weights go."]
+    if not engine.settled:
+        which = "are those of the soft mask" if soft_validation else "can dip deeply"
+        also = f"{which}, and " * (
+            engine.method.is_soft and pace.plan.anneal_end > pace.plan.ramp_end
+        )
+        notes.append(f"Until the mask is finished, validation scores {also}cannot be the best.")
+    rich.get_console().print(table, *map(Text, notes), sep="\n")
+
+
+def say_stalled(engine: Engine) -> None:
+    _say(
+        f"{engine.method.name}: the score has stalled, so pruning starts now. The mask is finished "
+        f"at step {engine.plan.anneal_end:,}, and patience counts anew from there."
+    )
+
+
+def say_landing(engine: Engine, pace: Pace) -> None:
+    _say(
+        f"{engine.method.name}: asked to stop at step {engine.position:,}. Finishing the mask "
+        f"first, which takes until step {pace.stop_at:,}."
+    )
+
+
+def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
+    table = _table(f"{_title(engine)}: result", ["weights", "zeros", "sparsity"])
+    zeros_of = dict(zip(engine.layers, zeros.tolist(), strict=True))
+
+    def add(name: str, size: int, count: int) -> None:
+        _add(table, name, f"{size:,}", f"{count:,}", f"{count / size:.2%}")
+
+    for name, layers in _rows(engine.layers, {}):
+        add(name, _size(layers), sum(zeros_of[layer] for layer in layers))
+    table.add_section()
+    add("prunable weights", _size(engine.layers), int(zeros.sum()))
+    add("all weights", inventory.size, int(zeros.sum()))
+    if engine.macs is not None:
+        table.caption = f"{engine.macs:.2%} of the multiply-accumulates are left."
+    rich.get_console().print(table)
+
+
+def _say(line: str) -> None:
+    if is_first_rank():
+        rich.get_console().print(Text(line), soft_wrap=True)
+
+
+def _target(engine: Engine) -> str:
+    allocation = engine.allocation
+    units = f"{allocation.sizes.sum():,} prunable {engine.chooser.units}"
+    if isinstance(allocation, Budget):
+        operations = f"{allocation.costs.dense:,} multiply-accumulates"
+        return f"{allocation.macs:.2%} of {operations}, by {units}"
+    return f"{allocation.share(1):.2%} of {units}"
+
+
+def _timing(pace: Pace) -> str:
+    plan, clock = pace.plan, pace.clock
+    if pace.waiting:
+        latest = f", or at {LONGEST_WAIT:.0%} of the run's limit" * bool(
+            clock.total or clock.seconds
+        )
+        return f"The ramp starts when the validation score stalls{latest}."
+    if pace.is_timed:
+        return "The phases follow the time, or the steps if those run out first."
+    if plan.ramp_start >= FAR and clock.epochs:
+        return "The phases are laid out after the first epoch, whose length is not known yet."
+    if plan.ramp_start >= FAR:
+        return "The run has no limit, so it trains densely until it is asked to stop."
+    total = f" of {clock.total:,}" if clock.total else ""
+    return (
+        f"The ramp starts at step {plan.ramp_start:,} and reaches it at step {plan.ramp_end:,}. "
+        f"The mask is finished at step {plan.anneal_end:,}{total}."
+    )
+
+
+def _title(engine: Engine) -> str:
+    method = engine.method
+    return f"{method.name}, {method.pattern}" if method.pattern else method.name
+
+
+def _rows(layers: Sequence[Layer], verdicts: dict[Layer, str]) -> list[tuple[str, list[Layer]]]:
+    """A row per layer; in a large model, per set of layers that differ only in their numbers."""
+    rows = defaultdict(list)
+    for layer in layers:
+        name = re.sub(r"\d+", "*", layer.name) if len(layers) > _MAX_ROWS else layer.name
+        rows[name, verdicts.get(layer)].append(layer)
+    return [
+        (f"{name} ({len(group)} layers)" if len(group) > 1 else group[0].name, group)
+        for (name, _), group in rows.items()
+    ]
+
+
+def _table(title: str, numbers: list[str], *words: str) -> Table:
+    columns = [Column(header, justify="right", no_wrap=True) for header in numbers]
+    return Table(Column("layer", overflow="fold"), *columns, *words, title=title, box=box.ROUNDED)
+
+
+def _add(table: Table, *cells: str, dim: bool = False) -> None:
+    # Text, as rich would read brackets in a layer's name as markup.
+    table.add_row(*map(Text, cells), style="dim" if dim else None)
+
+
+def _size(layers: Iterable[Layer]) -> int:
+    return sum(layer.size for layer in layers)

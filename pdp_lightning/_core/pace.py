@@ -1,0 +1,196 @@
+"""Keeps a run's phases within whatever ends it: a limit, a patience rule or a request to stop."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import Any
+
+from pdp_lightning._methods.phases import Phases, Scale, Shares, TooShort, unknown_length
+from pdp_lightning._methods.schedule import FAR, Clock, Plan
+from pdp_lightning._weights.shards import from_first_rank
+
+# A run that waits for its score to stall starts the ramp at this share of its limit at the
+# latest. It then takes at most 2.5 times as long as the dense run, which had not stalled by then.
+LONGEST_WAIT = 0.4
+# The ramp and annealing together, as a multiple of the steps until the score stalled.
+_AFTER_STALL = 1.0
+# A landing from the warm-up takes this share of the steps so far, or this many steps.
+_LANDING_SHARE, _SHORTEST_LANDING = 0.1, 200
+# A step's time varies, so annealing ends a little ahead of a time limit.
+_USABLE_TIME = 0.97
+
+
+class Pace:
+    """The plan always counts steps. A time is converted at the run's average speed so far."""
+
+    _started: float
+
+    def __init__(
+        self, phases: Phases, clock: Clock, patience: int | None, open_ended: bool, replicated: bool
+    ) -> None:
+        """`patience` is the fewest steps after which a patience rule can act, if there is one.
+
+        An `open_ended` run may start without a known length, as its host will report the end.
+        """
+        self._phases, self._patience = phases, patience or 0
+        self._open_ended, self._replicated = open_ended, replicated
+        can_act = patience is not None and patience < LONGEST_WAIT * (clock.total or FAR)
+        self.clock = replace(clock, patient=can_act and phases.warmup is None)
+        self.stop_at: int | None = None
+        """The end of a landing."""
+        self.begin(origin=0)
+
+    def begin(self, origin: int) -> None:
+        self._origin = self._position = origin
+        self._start_stopwatch(0.0)
+        self.waiting = self.clock.patient
+        """Whether the warm-up goes on until the score stalls."""
+        self._follows_phases = True
+        clock = self.clock
+        length = clock.total and max(clock.total - origin, 1)
+        self._phases.check_room(length, clock.per_epoch, clock.seconds)
+        self.plan = self._lay_out(self._phases)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "origin": self._origin,
+            "seconds": self._seconds,
+            "waiting": self.waiting,
+            "follows_phases": self._follows_phases,
+            "stop_at": self.stop_at,
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """The saved plan goes on, within this run's limits."""
+        own, self._position, self.plan = state["pace"], state["position"], Plan(**state["plan"])
+        self.clock = replace(self.clock, per_epoch=state["clock"]["per_epoch"])
+        self._origin, self._follows_phases = own["origin"], own["follows_phases"]
+        self._start_stopwatch(own["seconds"])
+        self.stop_at = own["stop_at"] if (own["stop_at"] or 0) > self._position else None
+        self.waiting = own["waiting"] and self.clock.patient
+        if own["waiting"] or self.plan.ramp_start >= FAR:
+            self._aim(self._position)
+        self._fit_in(self._position)
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.clock.seconds) or "second" in self._phases.totals
+
+    @property
+    def is_over(self) -> bool:
+        """Whether a landing has ended, or the time is up."""
+        has_landed = self.stop_at is not None and self._position >= self.stop_at
+        return has_landed or self._seconds >= (self.clock.seconds or FAR)
+
+    def advance(self, position: int, time_left: float | None) -> None:
+        """`time_left` is from a host that has a timer of its own."""
+        previous, self._position = self._position, max(position, self._position)
+        self._seconds = time.monotonic() - self._started
+        if self.is_timed:
+            limit = self.clock.seconds if time_left is None else self._seconds + time_left
+            self._seconds, limit = from_first_rank((self._seconds, limit), self._replicated)
+            self.clock = replace(self.clock, seconds=limit)
+            self._aim(previous)
+            self._fit_in(previous)
+        self.waiting &= self._position < self.plan.ramp_start
+
+    def measure_epoch(self, steps: int) -> None:
+        """For data without a length, whose epochs are counted as they end."""
+        depends_on_length = self.clock.total or self.plan.ramp_start >= FAR
+        before, self.clock = self.clock, replace(self.clock, per_epoch=steps)
+        if depends_on_length and self.clock.total != before.total:
+            self._aim(self._position)
+        self._fit_in(self._position)
+
+    def adopt(self, plan: Plan) -> None:
+        """A plan that the phases no longer describe."""
+        if plan != self.plan:
+            self.plan, self.waiting, self._follows_phases = plan, False, False
+            self._fit_in(self._position)
+
+    def end_waiting(self) -> None:
+        """The score has stalled. The phases that were left out are sized by the steps so far."""
+        phases, scale, shares = self._phases, self._scale(), self._phases.shares
+        steps = _AFTER_STALL * (self._position - self._origin) / (shares.ramp + shares.anneal)
+        ramp, anneal = (
+            round(share * steps) if given is None else scale.steps("", given)
+            for given, share in [(phases.ramp, shares.ramp), (phases.anneal, shares.anneal)]
+        )
+        self.adopt(self._turned(ramp, anneal))
+
+    def land(self) -> None:
+        """Compress what is left of the phases, and stop soon after."""
+        if self.stop_at is None:
+            plan, self.stop_at = self.landing()
+            self.adopt(plan)
+            self.waiting = self._follows_phases = False
+
+    def landing(self) -> tuple[Plan, int]:
+        """The plan of a landing from here, and its end. No phase lasts longer than it would."""
+        plan, position = self.plan, self._position
+        steps = max(_SHORTEST_LANDING, _LANDING_SHARE * position)
+        ramp = round(0.5 * steps * (1 - plan.ramp_progress(position)))
+        anneal = round(0.4 * steps * (1 - plan.anneal_progress(position)))
+        ramp = min(ramp, max(plan.ramp_end - max(plan.ramp_start, position), 0))
+        anneal = min(anneal, plan.anneal_end - max(plan.ramp_end, position))
+        landing = self._turned(ramp, anneal).ending_by(position, self._end() or FAR)
+        # BatchNorm's statistics need a few steps under the final mask.
+        end = landing.anneal_end + min(round(0.1 * steps), ramp + anneal)
+        return landing, min(end, max(self._end() or FAR, position + 1))
+
+    def _turned(self, ramp: int, anneal: int) -> Plan:
+        now = self._position
+        return self.plan.turned(now, Plan(now, now + ramp, now + ramp + anneal))
+
+    def _aim(self, position: int) -> None:
+        """Lay the phases out anew. Those that are over took what they took."""
+        if not self._follows_phases or position >= self.plan.anneal_end:
+            return
+        phases, (start, ramp_end, _) = self._phases, self.plan.bounds
+        if position < start:
+            start = max(self._lay_out(phases).ramp_start, position)
+        phases = replace(phases, warmup=start - self._origin)
+        if position >= ramp_end:
+            phases = replace(phases, ramp=ramp_end - start)
+        self.plan = self.plan.turned(position, self._lay_out(phases))
+
+    def _lay_out(self, phases: Phases) -> Plan:
+        scale = self._scale()
+        if scale.run is None and not self._phases.is_absolute:
+            is_rule = self._phases.warmup is None and "run" not in phases.totals
+            if not (self.clock.epochs or is_rule) or not (self._open_ended or self.waiting):
+                raise unknown_length()
+            scale = scale._replace(run=10 * FAR)
+        if self.waiting and self._patience < LONGEST_WAIT * (scale.run or FAR):
+            warmup, *others = phases.shares
+            rest = (share * (1 - LONGEST_WAIT) / (1 - warmup) for share in others)
+            phases = replace(phases, shares=Shares(LONGEST_WAIT, *rest))
+        try:
+            return phases.plan(self._origin, scale)
+        except TooShort:  # Only a length that was estimated or has changed gets here.
+            return replace(phases, warmup=None, ramp=None, anneal=None).plan(self._origin, scale)
+
+    def _fit_in(self, position: int) -> None:
+        if end := self._end():
+            self.plan = self.plan.ending_by(position, end)
+
+    def _scale(self) -> Scale:
+        end = self._end()
+        length = end and max(end - self._origin, 1)
+        return Scale(length, self.clock.per_epoch, self._speed())
+
+    def _end(self) -> int | None:
+        """The position at which the first limit is met."""
+        if not (limit := self.clock.seconds):
+            return self.clock.total
+        by_time = self._origin + max(1, int(_USABLE_TIME * limit * self._speed()))
+        return min(by_time, self.clock.total or by_time)
+
+    def _speed(self) -> float:
+        """Steps per second. Until one has been timed, all that is due by time is far off."""
+        steps = self._position - self._origin
+        return steps / self._seconds if steps and self._seconds else FAR
+
+    def _start_stopwatch(self, seconds: float) -> None:
+        self._seconds, self._started = seconds, time.monotonic() - seconds

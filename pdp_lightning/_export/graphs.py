@@ -1,0 +1,159 @@
+"""Files that run without the model's code. Each is checked against the model before it is kept."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from os import PathLike
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim, ExportedProgram, ShapesCollection
+
+from pdp_lightning._channels.outputs import call, relative_change, tensors_in, tolerance_of
+from pdp_lightning.files import MARK, check_replaceable, has_mark, write_atomically
+
+# Rounding to int8 moves outputs by a few percent. Far more is a fault of the conversion.
+_INT8_TOLERANCE = 0.5
+
+
+def save_onnx(
+    model: nn.Module,
+    path: str | PathLike[str],
+    example_input: Any,
+    *,
+    int8: bool = False,
+    overwrite: bool = False,
+) -> None:
+    """Write `model` for ONNX Runtime, once the file has given its outputs on the example.
+
+    Args:
+        example_input: The argument of `model`, or a tuple or a dict of its arguments.
+        int8: Quantize the linear layers. Zeros stay zeros.
+        overwrite: Replace a file that this library did not write.
+    """
+    check_replaceable(path, has_mark, overwrite)
+    content = as_onnx(model, example_input)
+    write_atomically(path, as_int8(content, example_input) if int8 else content)
+
+
+def save_program(
+    model: nn.Module, path: str | PathLike[str], example_input: Any, *, overwrite: bool = False
+) -> None:
+    """The same as `save_onnx`, for `torch.export.load`."""
+    check_replaceable(path, is_our_program, overwrite)
+    write_atomically(path, as_program(model, example_input))
+
+
+def is_our_program(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return any(name.endswith(f"/{MARK}") for name in archive.namelist())
+
+
+def as_program(model: nn.Module, example: Any) -> bytes:
+    program, file = _trace(model, example), io.BytesIO()
+    _check(call(program.module(), example), model, example)
+    torch.export.save(program, file, extra_files={MARK: ""})
+    return file.getvalue()
+
+
+def as_onnx(model: nn.Module, example: Any) -> bytes:
+    import onnxruntime  # noqa: F401  # Either would be missed only after the tracing.
+    import onnxscript  # noqa: F401
+
+    program = _trace(model, example)
+    try:
+        converted: Any = torch.onnx.export(program, (), dynamo=True, verbose=False)
+        content = _marked(converted.model_proto)
+        outputs = onnx_runner(content)(example)
+    except Exception as error:
+        raise ValueError(f"The model does not convert to ONNX. Try .pt2. {error}") from error
+    _check(outputs, model, example)
+    return content
+
+
+def as_int8(onnx_file: bytes, example: Any) -> bytes:
+    """Linear layers only. Their inputs are quantized as they come, which needs no calibration."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    def quantize(model: Any, path: Path) -> None:
+        quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True)
+
+    if b"MatMulInteger" not in (content := quantized(onnx_file, quantize)):
+        raise ValueError(
+            "int8 found no linear layer. Convolutions need calibration data: export without it, "
+            "and use ONNX Runtime's quantize_static."
+        )
+    change = relative_change(*(onnx_runner(file)(example) for file in (onnx_file, content)))
+    if change > _INT8_TOLERANCE:
+        raise ValueError(
+            f"int8 moves the example's outputs by {change:.0%} of their norm, so nothing was "
+            "written. Upgrade onnxruntime, or export without int8."
+        )
+    return content
+
+
+def quantized(onnx_file: bytes, quantize: Callable[[Any, Path], None]) -> bytes:
+    """`quantize` is one of ONNX Runtime's, which takes a model and the path to write to."""
+    import onnx
+
+    model = onnx.load_from_string(onnx_file)
+    del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
+    with TemporaryDirectory() as folder:
+        quantize(model, path := Path(folder) / "int8.onnx")
+        return _marked(onnx.load(path))
+
+
+def onnx_runner(onnx_file: bytes) -> Callable[[Any], list[Tensor]]:
+    """The model in ONNX Runtime, on the CPU, with as many threads as torch has."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
+    # Idle threads would otherwise spin, and slow down whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(onnx_file, options, ["CPUExecutionProvider"])
+
+    def run(example: Any) -> list[Tensor]:
+        inputs = zip(session.get_inputs(), tensors_in(example), strict=True)
+        outputs = session.run(None, {port.name: x.numpy(force=True) for port, x in inputs})
+        return list(map(torch.as_tensor, outputs))
+
+    return run
+
+
+def _marked(proto: Any) -> bytes:
+    proto.producer_name = MARK
+    return proto.SerializeToString()
+
+
+def _trace(model: nn.Module, example: Any) -> ExportedProgram:
+    positional = example if isinstance(example, tuple) else (example,)
+    args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (positional, {})
+    shapes: Any = ShapesCollection()
+    for tensor in tensors_in(example):
+        free = tensor.shape[: 1 if tensor.is_floating_point() else 2]  # Tokens have a length too.
+        shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(free) if size > 1}
+    try:
+        return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
+    except Exception as error:
+        raise ValueError(
+            "torch.export cannot trace the model's forward. Check the example input, or export "
+            f"to .safetensors. {type(error).__name__}: {error}"
+        ) from error
+
+
+@torch.no_grad()
+def _check(outputs: object, model: nn.Module, example: Any) -> None:
+    expected, found = list(tensors_in(call(model, example))), list(tensors_in(outputs))
+    if len(found) != len(expected) or relative_change(expected, found) > tolerance_of(model):
+        raise ValueError(
+            "The exported graph does not give the model's outputs, so nothing was written. Call "
+            "eval(), take randomness and state out of forward, or export to .safetensors."
+        )

@@ -1,0 +1,301 @@
+"""One call of Hugging Face's `Trainer.train`, as calls of a `Run`.
+
+Its callbacks hear of no exception, get the gradients only once they are clipped, and cannot go
+before the loggers. So a few of the Trainer's public methods are wrapped while it trains.
+"""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
+
+from pdp_lightning._core.judges import Judges, Plateau, is_half_used
+from pdp_lightning._core.optimizers import unwrapped
+from pdp_lightning._core.run import Host, Run
+from pdp_lightning._engine.state import State
+from pdp_lightning._flips.wandb_media import wandb_media
+from pdp_lightning._methods.method import Method, check_method
+from pdp_lightning._methods.phases import as_seconds
+from pdp_lightning._methods.schedule import Clock
+from pdp_lightning._warn import Failures
+
+# The Trainer tells no callback which checkpoint it resumes from, so ours rides in the optimizer's.
+_STATE_KEY = "pdp_lightning"
+_REFUSED = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
+
+
+class PruningCallback(TrainerCallback):
+    """Prunes the Trainer's model as `method` says.
+
+    Args:
+        method: Such as `PDP(0.9)`.
+        example_input: For channels, heads or `macs`: a dict of the model's arguments.
+        record: The folder for the flip record. True is `output_dir`, and False turns it off.
+        soft_validation: Evaluate through a soft mask until it has cooled.
+        max_time: Ends the training in time, in seconds or as text such as "10 minutes".
+    """
+
+    def __init__(
+        self,
+        method: Method,
+        *,
+        example_input: object = None,
+        record: bool | str | Path = True,
+        soft_validation: bool = True,
+        max_time: float | str | timedelta | None = None,
+    ) -> None:
+        check_method(method)
+        self.method, self.example_input, self.record = method, example_input, record
+        self.soft_validation, self.max_time = soft_validation, as_seconds("max_time", max_time)
+        self.wants_landing = False
+        self._training: _Training | None = None
+
+    @property
+    def pruner(self) -> Run:
+        """For `masks()`, `stored_weights()`, `total_flips`, `is_settled` and the like."""
+        if self._training is None:
+            raise RuntimeError("This callback has not pruned anything. Call trainer.train() first.")
+        return self._training.run
+
+    def land(self) -> None:
+        """Finish the mask within a few steps, and then stop: in this training, or else the next."""
+        self.wants_landing = True
+
+    def on_train_begin(self, *args: Any, train_dataloader: Any, **objects: Any) -> None:
+        if self._training:
+            self._training.unwrap()
+        self._training = _Training(_calling_trainer(), self, train_dataloader)
+
+    def on_step_begin(self, *args: Any, **objects: Any) -> None:
+        if not (self._training and self._training.is_wrapped):
+            raise RuntimeError("Pruning has ended in an exception. Call trainer.train() again.")
+
+
+class _Training:
+    def __init__(self, trainer: Any, callback: PruningCallback, loader: Any) -> None:
+        self._trainer, self._callback, args = trainer, callback, trainer.args
+        _check(trainer)
+        self._failures, self._wrappers, self.is_wrapped = Failures(), ExitStack(), True
+        per_epoch, optimizer = _steps_per_epoch(loader, args), unwrapped(trainer.optimizer)
+        self._judges = _Judges(trainer, per_epoch)
+        folder = args.output_dir if callback.record is True else callback.record
+        host = Host(
+            Clock(per_epoch, None, trainer.state.max_steps, callback.max_time),
+            replicated=args.world_size > 1,
+            judges=self._judges,
+            folder=(lambda: str(folder)) if folder else None,
+            prints=trainer.is_world_process_zero() and not args.disable_tqdm,
+            soft_validation=callback.soft_validation,
+        )
+        self.run = Run(trainer.model, [optimizer], callback.method, host)
+        if saved := optimizer.param_groups[0].pop(_STATE_KEY, None):
+            self.run.resume(saved)
+        else:
+            self.run.trace(callback.example_input)
+            self.run.begin(origin=trainer.state.global_step)
+
+        self._wrappers.enter_context(optimizer.register_state_dict_post_hook(self._add_state))
+        self._wrap(trainer.callback_handler, "call_event", self._call_event)
+        for name, wrapper in {
+            "training_step": self._training_step,
+            "evaluate": self._evaluate,
+            "save_model": self._save_model,
+        }.items():
+            self._wrap(trainer, name, wrapper)
+        # An exception is as likely to come from these.
+        self._wrap(trainer, "get_batch_samples")
+        self._wrap(trainer, "floating_point_ops")
+        self._wrap(trainer.accelerator, "clip_grad_norm_")
+        self._wrap(trainer.optimizer, "step")
+
+    def unwrap(self) -> None:
+        self.is_wrapped = False
+        self._wrappers.close()
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any] | None = None) -> None:
+        original, own = getattr(owner, name), vars(owner).get(name)
+
+        @wraps(original)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return around(original, *args, **kwargs) if around else original(*args, **kwargs)
+            except BaseException:
+                if self.is_wrapped:
+                    self.unwrap()
+                    self.run.abort()
+                raise
+
+        setattr(owner, name, guarded)
+        self._wrappers.callback(lambda: setattr(owner, name, own) if own else delattr(owner, name))
+
+    def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.run.before_forward()
+        loss, accelerator = original(*args, **kwargs), self._trainer.accelerator
+        if accelerator.sync_gradients:
+            scale = accelerator.scaler.get_scale() if accelerator.scaler else None
+            self.run.before_step(self.run.optimizers[0], scale)
+        return loss
+
+    def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.run.begin_validation()
+        metrics = original(*args, **kwargs)
+        self.run.end_validation()
+        return metrics
+
+    def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        def deliver(model: object, weights: dict[str, Any], *_: object) -> None:
+            self.run.deliver(weights)
+
+        with self.run.model.register_state_dict_post_hook(deliver):
+            original(*args, **kwargs)
+
+    def _call_event(
+        self,
+        original: Callable[..., Any],
+        event: str,
+        args: Any,
+        state: Any,
+        control: Any,
+        **extra: Any,
+    ) -> Any:
+        """Our part goes before or after all callbacks, wherever the user has listed ours."""
+        run, logs = self.run, extra.get("logs", {})
+        if event == "on_train_begin":  # The last call ended in an exception that we did not see.
+            self.unwrap()
+        elif event == "on_optimizer_step":
+            run.after_step(state.global_step + 1)
+            run.release_judges()
+        elif event == "on_evaluate":
+            run.end_validation()
+        elif event == "on_log" and ("loss" in logs or "train_loss" in logs):
+            self._add_metrics(logs)
+        has_no_data = event == "on_epoch_end" and control.should_training_stop
+        control = original(event, args, state, control, **extra)
+        if event == "on_train_end":
+            self._finish()
+        elif self.is_wrapped and not has_no_data:
+            self._heed_stops(control, event)
+        return control
+
+    def _heed_stops(self, control: Any, event: str) -> None:
+        run, state, args = self.run, self._trainer.state, self._trainer.args
+        wants_landing, self._callback.wants_landing = self._callback.wants_landing, False
+        if not run.is_settled and _have_diverged(state.log_history[-2:]):
+            # Its patience rules are held, and would take this for one more bad score.
+            control.should_training_stop |= event == "on_evaluate" and self._judges.can_stop
+            if control.should_training_stop:
+                return
+        if control.should_training_stop and not run.is_settled:
+            if state.global_step >= state.max_steps:
+                return
+            # A patience rule that ends the dense warm-up asks for the ramp, not for the end.
+            wants_landing |= not (self._judges.have_run_out() and run.check_for_stall())
+            control.should_training_stop = False
+        if wants_landing:
+            run.land()
+        if event == "on_step_end" and run.should_stop:  # As the Trainer ends at its last step.
+            control.should_training_stop = True
+            control.should_evaluate |= args.eval_strategy == "steps"
+            control.should_save |= args.save_strategy == "steps"
+
+    def _add_metrics(self, logs: dict[str, float]) -> None:
+        metrics = self.run.metrics()
+        # Every back end reads `logs`, the console too, so the many series by layer stay out.
+        overall = {name: x for name, x in metrics.items() if not name.startswith("pruning/layer_")}
+        logs.update(overall)
+        self._trainer.state.log_history[-1].update(overall)
+        self._log_to_wandb(lambda: metrics)
+
+    def _finish(self) -> None:
+        self.unwrap()
+        self.run.finish()
+        if keeper := self.run.keeper:
+            self._log_to_wandb(lambda: wandb_media(keeper.record()))
+
+    def _add_state(self, optimizer: Optimizer, state: State) -> None:
+        state["param_groups"][0][_STATE_KEY] = self.run.state_dict()
+
+    def _log_to_wandb(self, values: Callable[[], dict[str, Any]]) -> None:
+        trainer = self._trainer
+        if trainer.is_world_process_zero() and "wandb" in (trainer.args.report_to or ()):
+            with self._failures.surviving("log to W&B"):
+                import wandb
+
+                wandb.log(values() | {"train/global_step": trainer.state.global_step})
+
+
+class _Judges(Judges):
+    def __init__(self, trainer: Any, per_epoch: int | None) -> None:
+        self._trainer, callbacks = trainer, trainer.callback_handler.callbacks
+        self._stoppers = [x for x in callbacks if isinstance(x, EarlyStoppingCallback)]
+        self.can_stop = bool(self._stoppers)
+        self._plateaus = Plateau.among(
+            [getattr(trainer.lr_scheduler, "scheduler", trainer.lr_scheduler)]
+        )
+        scores = [x.early_stopping_patience + 1 for x in self._stoppers]
+        scores += [plateau.first_action for plateau in self._plateaus]
+        by_steps = trainer.args.eval_strategy == "steps"
+        interval = trainer.state.eval_steps if by_steps else per_epoch or 0
+        self.patience = min(scores) * interval if scores else None
+
+    def have_stalled(self) -> bool:
+        is_waiting = any(is_half_used(*own) for own in self._counts())
+        return is_waiting or any(plateau.has_stalled() for plateau in self._plateaus)
+
+    def have_run_out(self) -> bool:
+        return any(waited >= patience for waited, patience in self._counts())
+
+    def hold(self) -> None:
+        """Without a best score, `EarlyStoppingCallback` starts to count anew."""
+        state = self._trainer.state
+        state.best_metric = state.best_model_checkpoint = state.best_global_step = None
+        for plateau in self._plateaus:
+            plateau.hold()
+
+    release = hold
+
+    def _counts(self) -> list[tuple[int, int]]:
+        return [
+            (x.early_stopping_patience_counter, x.early_stopping_patience) for x in self._stoppers
+        ]
+
+
+def _calling_trainer() -> Trainer:
+    """A callback is given the Trainer's parts, but not the Trainer."""
+    frame = inspect.currentframe()
+    while frame and not isinstance(frame.f_locals.get("self"), Trainer):
+        frame = frame.f_back
+    if frame is None:
+        raise RuntimeError("This callback needs Hugging Face's Trainer. Other loops take a Pruner.")
+    return frame.f_locals["self"]
+
+
+def _check(trainer: Any) -> None:
+    kind = trainer.accelerator.distributed_type  # `accelerate launch` sets it past the arguments.
+    if trainer.args.deepspeed or trainer.args.fsdp or kind in _REFUSED:
+        raise ValueError(
+            "Pruning does not support DeepSpeed, FSDP, Megatron or XLA in Hugging Face's Trainer. "
+            "Use one device or DDP, or FSDP2 with Lightning or a Pruner."
+        )
+    if sum(isinstance(x, PruningCallback) for x in trainer.callback_handler.callbacks) > 1:
+        raise ValueError("A Trainer takes one pruning callback, and this one has several.")
+
+
+def _have_diverged(logs: list[dict[str, Any]]) -> bool:
+    return any("loss" in name and not math.isfinite(x) for row in logs for name, x in row.items())
+
+
+def _steps_per_epoch(loader: Any, args: Any) -> int | None:
+    try:
+        return math.ceil(len(loader) / args.gradient_accumulation_steps)
+    except TypeError:
+        return None

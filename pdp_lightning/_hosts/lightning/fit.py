@@ -1,0 +1,129 @@
+"""One call of `Trainer.fit`, as calls of a `Run`."""
+
+from __future__ import annotations
+
+from functools import partial
+from pathlib import Path
+
+import lightning.pytorch as pl
+import torch
+from torch.optim import Optimizer
+
+from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._core.optimizers import repeated_closure
+from pdp_lightning._core.run import Host, Run
+from pdp_lightning._engine.state import State
+from pdp_lightning._hosts.lightning import averaging, clock
+from pdp_lightning._hosts.lightning.manual import ManualSteps
+from pdp_lightning._hosts.lightning.monitors import Monitors
+from pdp_lightning._hosts.lightning.reporting import Reporter
+from pdp_lightning._hosts.lightning.stops import Stops
+from pdp_lightning._methods.method import Method
+
+
+class Fit:
+    def __init__(
+        self, trainer: pl.Trainer, method: Method, record: bool | str | Path, soft_validation: bool
+    ) -> None:
+        self._trainer, self._monitors = trainer, Monitors(trainer)
+        self._reporter, bar = Reporter(trainer), trainer.progress_bar_callback
+        limits = clock.clock_of(trainer)
+        host = Host(
+            limits,
+            replicated=trainer.world_size > 1,
+            judges=self._monitors,
+            folder=partial(self._reporter.folder, record) if record else None,
+            prints=trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True),
+            soft_validation=soft_validation,
+            open_ended=limits.epochs != 1,
+            averages=averaging.is_averaged(trainer),
+        )
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
+            method = method.replaced(warmup=None, ramp=None, anneal=None)
+        self.run = Run(trainer.lightning_module, trainer.optimizers, method, host)
+        self.stops = Stops(trainer, self.run, self._monitors)
+        self._manual = ManualSteps(trainer, self.run, self.start_step)
+        self._is_validating = self._has_stepped = False
+
+    def start(self, saved: State | None, wiring: Wiring | None) -> None:
+        run = self.run
+        run.agree_on(wiring)
+        if saved:
+            self._reporter.steps = saved["steps"]
+            run.resume(saved)
+        else:
+            run.begin(clock.origin(run.host.clock, self._trainer))
+        if run.keeper:
+            run.keeper.name = self._reporter.run_name
+        self.stops.heed(wants_landing=False)
+
+    def start_batch(self) -> None:
+        self._has_stepped = False
+        if self._trainer.optimizers != self.run.optimizers:
+            self.run.adopt(self._trainer.optimizers)
+        self._manual.follow_optimizers()
+        if self.run.host.averages and averaging.is_recalibrating(self._trainer):
+            self.run.mask_swapped_weights(undoable=False)
+        else:
+            self.run.before_forward()
+
+    @torch.compiler.disable
+    def start_step(self, optimizer: Optimizer) -> None:
+        if not self.run.is_training:
+            return
+        if self.run.converted is not None:
+            raise repeated_closure(optimizer)
+        scaler, scale = getattr(self._trainer.precision_plugin, "scaler", None), None
+        if scaler is not None and scaler.is_enabled():
+            # Lightning has unscaled the gradients, unless the optimizer will.
+            is_fused = getattr(optimizer, "_step_supports_amp_scaling", False)
+            scale = scaler.get_scale() if is_fused else 1.0
+        self._manual.follow_optimizers()  # They may have been rebuilt inside this batch.
+        self._has_stepped = True
+        self.run.before_step(optimizer, scale)
+
+    def end_batch(self, batch_idx: int) -> None:
+        run, trainer = self.run, self._trainer
+        if self._has_stepped:
+            position = clock.position(run.pace.clock, trainer, batch_idx + 1)
+            run.after_step(position, clock.time_left(trainer))
+        else:
+            self._manual.check_for_unseen_steps()
+            run.rest()
+        if not trainer.enable_validation:
+            run.release_judges()
+        if self._has_stepped or not trainer.lightning_module.automatic_optimization:
+            self._reporter.end_step(run)
+
+    def end_epoch(self) -> None:
+        self.run.rest()  # Lightning may have left a batch before its end.
+        if clock.steps_per_epoch(self._trainer) is None and self.run.pace.clock.epochs:
+            self.run.measure_epoch(self.run.engine.position // (self._trainer.current_epoch + 1))
+
+    def start_validation(self) -> None:
+        if not self._is_validating:
+            self._is_validating = True
+            self.run.begin_validation()
+
+    def end_validation(self) -> None:
+        self._is_validating = False
+        self.run.end_validation()
+
+    def note_scores(self) -> None:
+        self.run.release_judges()
+        self._reporter.note_metrics(self.run, validated=True)
+
+    def finish(self) -> None:
+        self.run.finish()
+        self._reporter.log(self.run, self._reporter.steps)
+        self._reporter.draw(self.run, self._reporter.steps)
+        if self.run.is_settled:
+            self._monitors.supply_best_checkpoints(self.run.is_judged)
+
+    def close(self) -> None:
+        self._manual.unhook()
+        self._monitors.restore_limits()
+        self.stops.close()
+
+    def state(self) -> State:
+        return self.run.state() | {"steps": self._reporter.steps}

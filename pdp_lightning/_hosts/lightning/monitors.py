@@ -1,0 +1,109 @@
+"""A Trainer's judges: checkpoints that keep the best, early stopping and plateau schedulers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from itertools import count
+
+import lightning.pytorch as pl
+import torch
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
+from torch import Tensor
+
+from pdp_lightning._core.judges import Judges, Plateau, is_half_used
+from pdp_lightning._hosts.lightning.clock import steps_per_epoch, steps_per_validation
+from pdp_lightning._hosts.lightning.packages import is_a
+
+
+class Monitors(Judges):
+    """Ranks may see different scores, so they agree on each answer."""
+
+    def __init__(self, trainer: pl.Trainer) -> None:
+        callbacks = trainer.checkpoint_callbacks
+        self._savers = [c for c in callbacks if is_a(c, ModelCheckpoint) and c.monitor]
+        self._stoppers = list(trainer.early_stopping_callbacks)
+        self._trainer = trainer
+        self._limits: dict[EarlyStopping, tuple[float | None, float | None]] = {}
+        waits = [(x.patience + 1) * steps_per_validation(trainer) for x in self._stoppers]
+        configs = {config.scheduler: config for config in trainer.lr_scheduler_configs}
+        self._plateaus = Plateau.among(configs)
+        for plateau in self._plateaus:
+            config = configs[plateau.scheduler]
+            interval = (steps_per_epoch(trainer) or 0) if config.interval == "epoch" else 1
+            waits.append(plateau.first_action * config.frequency * interval)
+        self.patience = min(waits, default=None)
+
+    def have_stalled(self) -> bool:
+        stalls = [is_half_used(x.wait_count, x.patience) for x in self._stoppers]
+        return self._agreed([*stalls, *map(Plateau.has_stalled, self._plateaus), self._run_out()])
+
+    def have_run_out(self) -> bool:
+        """Whether early stopping is why the Trainer was told to stop."""
+        return self._agreed([self._run_out()])
+
+    def have_diverged(self) -> bool:
+        monitored = {x.monitor for x in self._stoppers} | {x.monitor for x in self._savers}
+        return self._agreed(
+            not value.isfinite().all()
+            for name, value in self._trainer.callback_metrics.items()
+            if name in monitored or "loss" in name.lower()
+        )
+
+    def hold(self) -> None:
+        """Checkpoints go on being saved, each replacing the oldest. Only NaN stops the run."""
+        for saver in self._savers:
+            worst = saver.kth_value = _worst(saver.mode)
+            if saver.best_k_models:
+                saver.best_k_models = dict.fromkeys(saver.best_k_models, worst)
+                saver.kth_best_model_path = next(iter(saver.best_k_models))
+                saver.best_model_score = worst
+        for plateau in self._plateaus:
+            plateau.hold()
+        for stopper in self._stoppers:
+            stopper.best_score, stopper.wait_count = _worst(stopper.mode), 0
+            limits = stopper.stopping_threshold, stopper.divergence_threshold
+            self._limits.setdefault(stopper, limits)
+            stopper.stopping_threshold = stopper.divergence_threshold = None
+
+    def release(self) -> None:
+        self.hold()
+        self.restore_limits()
+        for saver in self._savers:
+            saver.best_model_path, saver.best_model_score = "", None
+
+    def restore_limits(self) -> None:
+        while self._limits:
+            stopper, limits = self._limits.popitem()
+            stopper.stopping_threshold, stopper.divergence_threshold = limits
+
+    def supply_best_checkpoints(self, were_judged: bool) -> None:
+        """If no checkpoint of a finished mask has had a score, the final model is the best."""
+        trainer = self._trainer
+        for saver in self._savers:
+            if saver.best_k_models and not (were_judged and saver.best_model_path):
+                step = {"step": torch.tensor(trainer.global_step)}
+                paths = (
+                    saver.format_checkpoint_name(step, "final-{step}", ver=n or None)
+                    for n in count()
+                )
+                path = next(own for own in paths if not saver.file_exists(own, trainer))
+                saver.best_model_path, saver.best_model_score = path, None
+                trainer.save_checkpoint(path, saver.save_weights_only)
+
+    def _run_out(self) -> bool:
+        def has_enough(stopper: EarlyStopping) -> bool:
+            score = self._trainer.callback_metrics.get(stopper.monitor)
+            if score is None or stopper.stopping_threshold is None:
+                return False
+            return bool(stopper.monitor_op(score, stopper.stopping_threshold))
+
+        return any(x.wait_count >= max(x.patience, 1) or has_enough(x) for x in self._stoppers)
+
+    def _agreed(self, flags: Iterable[bool]) -> bool:
+        return self._trainer.strategy.reduce_boolean_decision(any(flags), all=False)
+
+
+def _worst(mode: str) -> Tensor:
+    """Not infinity, which loggers cannot write into a checkpoint's JSON metadata."""
+    limits = torch.finfo(torch.float32)
+    return torch.tensor(limits.max if mode == "min" else limits.min)

@@ -1,0 +1,115 @@
+"""PDP's temperature, and the defaults that suit each pattern. docs/methods.md gives the reasons."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from typing_extensions import Self
+
+from pdp_lightning._methods.phases import Duration, Phases, Shares
+from pdp_lightning._methods.scores import Score, Scored
+from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._patterns.spec import Channel, NOfM
+from pdp_lightning._weights.layers import Selectors
+from pdp_lightning.checks import check_positive
+
+
+class _Defaults(NamedTuple):
+    score: Score
+    shares: Shares
+    temperature: float
+    final_temperature: float
+
+
+@dataclass(kw_only=True)
+class Cooled(Scored):
+    """A soft mask that gets sharper after the ramp.
+
+    Args:
+        score: What is ranked and masked. By default "lookahead", or "sensitivity" for heads
+            and for channels under a budget. The paper's is "magnitude", which is the default for
+            other channels and with `tau`.
+        anneal: How long the temperature falls after the ramp. By default a share of the run.
+        temperature: τ / t², until the ramp ends.
+        final_temperature: τ / t², once annealed.
+        tau: A fixed, absolute τ, in place of the three arguments above.
+    """
+
+    anneal: Duration | None = None
+    temperature: float | None = None
+    final_temperature: float | None = None
+    tau: float | None = None
+
+    @classmethod
+    def published(
+        cls,
+        sparsity: float,
+        *,
+        tau: float = 1e-4,
+        warmup: Duration | None = None,
+        ramp: Duration | None = None,
+        include: Selectors | None = None,
+        exclude: Selectors | None = None,
+    ) -> Self:
+        """The published recipe: a fixed `tau`, ratios fixed after the warm-up, a linear ramp.
+
+        `tau` has to suit the scale of the weights, or rounding the mask can ruin the model.
+        """
+        recipe: dict[str, Any] = {"allocation": "global_once", "schedule": "linear", "tau": tau}
+        return cls(sparsity, warmup=warmup, ramp=ramp, include=include, exclude=exclude, **recipe)
+
+    def softness(self, cut: Cut) -> Tensor:
+        """τ."""
+        if self.tau:
+            return cut.threshold.new_full((1,), self.tau)
+        own: Any = self.resolved()
+        relative = own.temperature * (own.final_temperature / own.temperature) ** cut.cooled
+        # A mask sharper than bfloat16's spacing would kick the weights that tie with t.
+        relative = 0 if self.has_hardened(cut) else max(relative, cut.resolution)
+        return cut.threshold.square().mul_(relative)
+
+    def has_hardened(self, cut: Cut) -> bool:
+        """Whether τ has dropped to 0, so that the rest of the run trains what is delivered.
+
+        Cooling alone does not decide channels: a BatchNorm makes up for any mask above zero.
+        """
+        hardens = self.resolved().score != "magnitude" or isinstance(self.unit, Channel)
+        return hardens and cut.cooled == 1 and not self.tau
+
+    def phases(self) -> Phases:
+        anneal = 0 if self.tau else self.anneal
+        return Phases(self.warmup, self.ramp, anneal, self._defaults().shares)
+
+    def complete(self) -> None:
+        score, _, hot, cold = self._defaults()
+        self.score = score if self.score is None and not self.tau else self.score
+        super().complete()
+        if self.tau is not None:
+            check_positive("tau", self.tau, 1e-4)
+            if self.anneal or (self.temperature, self.final_temperature) != (None, None):
+                raise ValueError(
+                    "tau fixes the temperature, so it cannot be combined with temperature, "
+                    "final_temperature or anneal. Leave out either side."
+                )
+            return
+        self.temperature = hot if self.temperature is None else self.temperature
+        check_positive("temperature", self.temperature, hot)
+        if self.final_temperature is None:
+            self.final_temperature = min(self.temperature, cold)
+        check_positive("final_temperature", self.final_temperature, cold)
+
+    def _defaults(self) -> _Defaults:
+        if self.tracing and self.tracing.heads:
+            return _Defaults("sensitivity", Shares(warmup=0.1, ramp=0.3, anneal=0.2), 0.3, 0.1)
+        if isinstance(self.unit, Channel):
+            return _Defaults("magnitude", Shares(warmup=0.1, ramp=0.1, anneal=0.05), 1.0, 0.1)
+        shares = Shares(warmup=0.1, ramp=0.3, anneal=0.45)
+        if self.score == "magnitude":
+            hot = 1.0 if isinstance(self.unit, NOfM) else 0.3
+            return _Defaults("magnitude", shares, hot, 0.001)
+        # A hot mask lets a little of every pruned weight through. Beyond 90%, those would
+        # drown out the few that are kept.
+        kept = self.macs or 1 - (self.sparsity or 0)
+        hot = min(1.0, round(math.sqrt(10 * kept), 2) or 0.01)
+        return _Defaults("lookahead", shares, hot, round(hot / 20, 4))

@@ -1,0 +1,34 @@
+"""The parts of exporting, for tools that want bytes, times or a look into a checkpoint."""
+
+from pdp_lightning._channels.operations import OperationCounter
+from pdp_lightning._channels.outputs import call, relative_change, tensors_in
+from pdp_lightning._export.graphs import (
+    as_int8,
+    as_onnx,
+    as_program,
+    is_our_program,
+    onnx_runner,
+    quantized,
+)
+from pdp_lightning._export.saved import Matrix, Saved
+from pdp_lightning._export.sparse_file import encode_sparse, is_sparse_file
+from pdp_lightning._export.timing import median_seconds, timed_rounds
+
+__all__ = [
+    "Matrix",
+    "OperationCounter",
+    "Saved",
+    "as_int8",
+    "as_onnx",
+    "as_program",
+    "call",
+    "encode_sparse",
+    "is_our_program",
+    "is_sparse_file",
+    "median_seconds",
+    "onnx_runner",
+    "quantized",
+    "relative_change",
+    "tensors_in",
+    "timed_rounds",
+]
