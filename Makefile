@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples gpu-check results speed survey tables test test-oldest lint
+.PHONY: compare bench examples gpu-check results speed stops survey tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -32,6 +32,10 @@ results: $(VENV)/installed
 # Goes on where it stopped. ARGS can name a data folder.
 speed: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.speed experiments/published/speed.json build/speed $(ARGS)
+	$(MAKE) tables
+
+stops: $(VENV)/installed
+	$(BIN)/python -m pdp_lightning.experiments.studies.stops experiments/published/stops.json $(ARGS)
 	$(MAKE) tables
 
 survey: .venv-examples/installed

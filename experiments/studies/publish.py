@@ -142,8 +142,7 @@ def _speed(found: Any) -> str:
         ]
         for kind in ("fp32", "int8"):
             scores, ms = np.array([[x[kind]["accuracy"], x[kind]["ms"]] for x in runs]).T
-            accuracy = f"{100 * scores.mean():.2f} ± {100 * scores.std(ddof=1):.2f}"
-            row += [accuracy, f"{dense / ms.mean():.1f}"]
+            row += [_spread(scores, 100, 2), f"{dense / ms.mean():.1f}"]
         groups[task].append(row)
     headers = [
         "task",
@@ -157,6 +156,34 @@ def _speed(found: Any) -> str:
     return f"{found['environment']}.\n\n{Table(headers, list(groups.values())).markdown()}"
 
 
+def _patience(found: Any) -> str:
+    groups = [
+        [
+            [task, way, *(_spread([x[way][n] for x in seeds.values()], *form) for n, *form in _STALE)]
+            for way in next(iter(seeds.values()))
+        ]
+        for task, seeds in found["patience"].items()
+    ]
+    return Table(["model", "run", "epochs", "test loss", "test accuracy %"], groups).markdown()
+
+
+def _landing(found: Any) -> str:
+    rows = (
+        [
+            stop,
+            f"{max(x['steps'] for x in seeds.values()) - int(stop)}",
+            _spread([x["accuracy"] for x in seeds.values()], 100, 1),
+        ]
+        for stop, seeds in found["landing"].items()
+    )
+    return _markdown(["asked to stop at step", "further steps", "test accuracy %"], rows)
+
+
+def _spread(values: Sequence[float], factor: float, digits: int) -> str:
+    scaled = factor * np.array(values)
+    return f"{scaled.mean():.{digits}f} ± {scaled.std(ddof=1):.{digits}f}"
+
+
 def _missing(study: Study) -> str:
     planned, done = len(expand(study[0])), len(study[1].results)
     return f"\n{planned - done} of its {planned} runs have not been run.\n" * (done < planned)
@@ -166,10 +193,13 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(headers, [list(rows)]).markdown()
 
 
+_STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),
     "speed": ("speed.json", _speed),
+    "patience": ("stops.json", _patience),
+    "landing": ("stops.json", _landing),
 }
 _KINDS: dict[str, Callable[..., str]] = {
     "details": _details,

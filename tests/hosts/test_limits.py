@@ -187,16 +187,17 @@ def test_the_best_score_is_the_checkpoints_own_however_rare_validation_is():
 
 def test_validation_does_not_collapse():
     def build():
-        return nn.Sequential(nn.Linear(12, 64), nn.BatchNorm1d(64), nn.ReLU(), nn.Linear(64, 5))
+        hidden = (nn.Sequential(nn.Linear(n, 64), nn.BatchNorm1d(64), nn.ReLU()) for n in (12, 64))
+        return nn.Sequential(*hidden, nn.Linear(64, 5))
 
     def worst(**options):
         losses = []
         look = on(train_epoch_end=lambda t, m: losses.append(t.callback_metrics["val_loss"]))
         trainer = make_trainer(PDPCallback(0.95, **options), look, max_epochs=10)
         trainer.fit(Net(build), loader(16, 32), loader(16, 32))
-        return max(losses[3:]) / losses[-1]
+        return max(losses[1:]) / losses[0]
 
-    assert worst() < 1.25 < 1.5 < worst(soft_validation=False)
+    assert worst() < 1 < 1.5 < worst(soft_validation=False)
 
 
 def test_a_plain_loop_validates_through_the_soft_mask():
