@@ -5,9 +5,11 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import ResNetConfig, ResNetForImageClassification
 
 from pdp_lightning import soft_mask, threshold
+from pdp_lightning._export import sparse_cpu
 from pdp_lightning.experiments.bench import CONTENDERS, PARTS, inference, report, worker
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
@@ -69,10 +71,17 @@ def test_the_sparse_kernels_are_timed_on_a_pruned_model(capsys, monkeypatch):
     title, model, _ = first = next(inference.unstructured(0.9))
     assert [(model[n].weight == 0).float().mean() for n in (0, 2)] == [pytest.approx(0.9)] * 2
     monkeypatch.setattr(report, "unstructured", lambda _: [first])
-    monkeypatch.setattr(report, "to_sparse_cpu", lambda model, _: model)
-    monkeypatch.setattr(report, "median_seconds", lambda calls, patience: [0.03, 0.012])
+    # A stand-in clock, which reads a millisecond, and one more for each dense layer.
+    monkeypatch.setattr(sparse_cpu, "median_seconds", lambda calls, *_, **__: [2, 1])
+    monkeypatch.setattr(report, "median_seconds", lambda calls, patience: map(products, calls))
     main(["bench", "--only", "sparse"])
-    assert f"{title} | 30.0 | 12.0 | 2.5" in " ".join(capsys.readouterr().out.split())
+    assert f"{title} | 3.0 | 1.0 | 3.0" in " ".join(capsys.readouterr().out.split())
+
+
+def products(call):
+    with FlopCounterMode(display=False) as counter:
+        call()
+    return (1 + counter.get_total_flops() / (2 * 128 * 768 * 3072)) / 1000
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import re
 import sys
+from types import SimpleNamespace
 
 import lightning as L
 import pytest
@@ -9,12 +10,15 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from pdp_lightning import PDPCallback
+from pdp_lightning import PDP, PDPCallback, Pruner
 from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.trials import expand
+from tests.hosts.test_hugging_face import DATA, TARGET, bert, saved
+from tests.hosts.test_hugging_face import make_trainer as hugging_face_trainer
 from tests.support.commands import pdp, rows
-from tests.support.documented import ROOT, examples
-from tests.support.training import Net, fit, loader, zeros
+from tests.support.documented import ROOT, documented, examples
+from tests.support.processes import run_apart
+from tests.support.training import Net, fit, load, loader, make_trainer, train, zeros
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -47,6 +51,69 @@ def test_examples(page):
         exec(example, names)
         if "trainer.fit(model)" in example:
             assert zeros(names["model"]) == 810
+
+
+def test_the_hugging_face_example():
+    documented("fine_tune", "hosts")(bert(), hugging_face_trainer().args, DATA)
+    assert zeros(saved("pruned")) == TARGET
+
+
+def test_the_loop_that_stops_early():
+    def train_one_epoch():
+        for batch in loader():
+            optimizer.zero_grad()
+            pruner.before_forward()
+            model.loss(batch).backward()
+            pruner.before_step()
+            optimizer.step()
+            pruner.after_step()
+
+    optimizer, best = (model := Net()).configure_optimizers(), []
+    pruner = Pruner(model, optimizer, PDP(0.9), patience=2)
+    documented("train", "hosts")(
+        pruner, train_one_epoch, lambda: 1.0, lambda: best.append(zeros(model))
+    )
+    assert best == [810]
+
+
+def test_the_example_that_finishes_a_checkpoint():
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_epochs=4)
+    fit(PDPCallback(0.9), saver, data=loader(1), max_epochs=30)
+    finish = documented("finish", "stopping", L=L, PDPCallback=PDPCallback)
+    finish(model := WithData(), "step=4.ckpt")
+    assert zeros(load("step=4.ckpt")["state_dict"]) < zeros(model) == 810
+
+
+def run_the_fsdp2_example():
+    def on_this_machine(strategy, num_nodes, devices, **options):
+        assert strategy._data_parallel_size == num_nodes * devices
+        return make_trainer(*options.pop("callbacks"), strategy=type(strategy)(1, 1), **options)
+
+    here = SimpleNamespace(LightningModule=WithData, Trainer=on_this_machine)
+    model, train = (
+        documented(name, "support", L=here, PDPCallback=PDPCallback) for name in ("Model", "train")
+    )
+    model = model()
+    model.network, model.net.blocks = model.net, list(model.net)[::2]
+    train(model)
+    assert zeros({name: x.full_tensor() for name, x in model.named_parameters()}) == 810
+
+
+@pytest.mark.skipif(not hasattr(torch.cpu.Stream, "record_event"), reason="no FSDP2 on this CPU")
+@pytest.mark.parametrize("accelerator", ["cpu"])
+@pytest.mark.usefixtures("two_devices")
+def test_the_fsdp2_example_on_one_device():
+    assert run_apart(run_the_fsdp2_example) == [0]
+
+
+def test_the_two_of_four_example_converts_half_precision_weights(monkeypatch):
+    model, converted = train(PDPCallback(pattern="2:4"), steps=4), []
+    monkeypatch.setattr(Net, "cuda", lambda self: self)
+    monkeypatch.setattr(
+        torch.sparse, "to_sparse_semi_structured", lambda x: converted.append(x) or x
+    )
+    documented("for_inference", "export", torch=torch)(model)
+    assert [(x.dtype, x.shape[1]) for x in converted] == [(torch.half, 12), (torch.half, 20)]
 
 
 @pytest.mark.usefixtures("without_wandb")

@@ -135,5 +135,5 @@ def test_truncated_foreign_and_missing_files_are_refused():
 @pytest.mark.filterwarnings("ignore:.*deprecated")
 def test_a_quantized_model_is_told_what_stores_it():
     model = torch.ao.quantization.quantize_dynamic(torch.nn.Sequential(torch.nn.Linear(4, 4)))
-    with pytest.raises(ValueError, match=r"is quantized.*pdp export --int8"):
+    with pytest.raises(ValueError, match=r"is quantized.*int8=True"):
         save_sparse(model, "file")

@@ -159,7 +159,11 @@ def _speed(found: Any) -> str:
 def _patience(found: Any) -> str:
     groups = [
         [
-            [task, way, *(_spread([x[way][n] for x in seeds.values()], *form) for n, *form in _STALE)]
+            [
+                task,
+                way,
+                *(_spread([x[way][n] for x in seeds.values()], *form) for n, *form in _STALE),
+            ]
             for way in next(iter(seeds.values()))
         ]
         for task, seeds in found["patience"].items()

@@ -6,6 +6,7 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from random import Random
 from tempfile import TemporaryDirectory
 from typing import Any
 
@@ -23,7 +24,7 @@ from pdp_lightning.files import write_atomically
 
 SEEDS = (1, 2, 3)  # The defaults were chosen on seed 0.
 STEPS, STOPS = 1000, (50, 250, 500, 750, 1000)
-_IMAGES = 6400
+_IMAGES, _SENTENCES = 6400, 3200
 _RATES = {"mlp": 1e-3, "cnn": 3e-3, "minilm": 1e-4}
 _QUIET: dict[str, Any] = {
     "logger": False,
@@ -72,7 +73,9 @@ def build(name: str, seed: int, data_dir: Path | None) -> tuple[Any, Any]:
 def until_stale(name: str, seed: int, data_dir: Path | None, *pruning: pl.Callback) -> Figures:
     """The best checkpoint's test scores. The fine-tuning validates four times an epoch."""
     (network, data), is_text = build(name, seed, data_dir), name == "minilm"
-    if not is_text:
+    if is_text:
+        data.train = Random(0).sample(data.train, _SENTENCES)
+    else:
         data.train, data.val = (
             Rows(*(x[:_IMAGES] for x in rows.tensors)) for rows in (data.train, data.val)
         )

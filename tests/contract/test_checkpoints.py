@@ -1,10 +1,12 @@
 import copy
 import pickle
 import sys
+import threading
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
 from pdp_lightning import PDPCallback
 from tests.support.processes import run_apart
@@ -43,7 +45,8 @@ def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, acce
         tmp_path, "{step}", save_top_k=-1, every_n_train_steps=4, save_weights_only=weights_only
     )
     options = {"val_check_interval": 4, "accelerator": accelerator}
-    model = fit(saver, timed(method, 0.8), model=Watched(), validate=True, **options)
+    callback = timed(method, 0.8, soft_validation=False)
+    model = fit(saver, callback, model=Watched(), validate=True, **options)
     counts = []
     for step in range(4, 41, 4):
         path = tmp_path / f"step={step}.ckpt"
@@ -52,6 +55,27 @@ def test_a_checkpoint_is_the_model_that_was_validated(method, weights_only, acce
         counts.append(zeros(loaded))
     assert counts == sorted(counts)
     assert counts[0] == 0 < counts[3] < counts[5] == 720
+
+
+def test_a_checkpoint_that_is_written_during_the_next_step():
+    class Late(TorchCheckpointIO):
+        def save_checkpoint(self, *args, **kwargs):
+            assert in_next_step.wait(60)
+            super().save_checkpoint(*args, **kwargs)
+            written.set()
+
+    def let_it_write(trainer, model):
+        if trainer.global_step == 24:
+            in_next_step.set()
+            assert written.wait(60)
+
+    in_next_step, written = threading.Event(), threading.Event()
+    saver = ModelCheckpoint(".", "{step}", every_n_train_steps=24)
+    hook = on(before_optimizer_step=let_it_write)
+    fit(saver, timed(PDPCallback, 0.8), hook, plugins=AsyncCheckpointIO(Late()))
+    assert zeros(load("step=24.ckpt")["state_dict"]) == 720
+    resumed = fit(timed(PDPCallback, 0.8), ckpt_path="step=24.ckpt")
+    assert_same(resumed, fit(timed(PDPCallback, 0.8)))
 
 
 def load_without_this_library():

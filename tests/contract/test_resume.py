@@ -113,8 +113,8 @@ def test_other_settings_are_named(method):
     other = next(other for other in METHODS.values() if other is not method)
     with pytest.raises(ValueError, match="method was"):
         fit(other(0.8), ckpt_path="step=16.ckpt")
-    with pytest.raises(ValueError, match="target at step 24, but this one ends at step 20"):
-        fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)
+    with pytest.warns(UserWarning, match="shortens the saved schedule"):
+        assert zeros(fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)) == 720
 
 
 def test_another_model_is_named():

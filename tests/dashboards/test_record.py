@@ -5,6 +5,7 @@ import os
 import signal
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -171,6 +172,16 @@ def test_a_checkpoint_without_a_record_resumes_with_exact_totals():
 def test_recording_changes_no_weight_and_no_logger_means_no_file():
     assert_same(fit(PDPCallback(0.8)), fit(PDPCallback(0.8, record=False)))
     assert not list(Path().iterdir())
+
+
+def test_a_folder_can_be_any_url_that_lightning_takes(tmp_path):
+    fit(PDPCallback(0.8, record="memory://bucket/run"), max_steps=4)
+    store = fsspec.filesystem("memory")
+    store.get("bucket", "fetched", recursive=True)
+    store.rm("bucket", recursive=True)
+    fit(PDPCallback(0.8), logger=CSVLogger(f"file://{tmp_path}/logs"), max_steps=4)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["fetched", "logs"]
+    assert_same_record(read("fetched"), read("logs"))
 
 
 def test_the_models_metrics_are_thinned_evenly(monkeypatch):

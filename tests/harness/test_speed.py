@@ -11,6 +11,7 @@ from pdp_lightning.experiments.studies.publish import regenerate
 from pdp_lightning.experiments.tasks.data import Rows, Splits
 from pdp_lightning.experiments.tasks.fashion import WIDTHS, cnn
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
+from pdp_lightning.export import onnx_runner
 
 
 def build(name, seed, data_dir):
@@ -24,7 +25,9 @@ def test_every_way_meets_its_budget_and_gets_a_row(monkeypatch):
     rows = [row for row in study.rows() if row.task == "fashion-mnist" and row.macs > 0.2]
     for name, value in {"build": build, "rows": lambda: rows, "SEEDS": [0]}.items():
         monkeypatch.setattr(study, name, value)
-    monkeypatch.setattr(study, "median_seconds", lambda calls, _: [8, 4, 2, 1, 2, 1, 2, 1])
+    # A stand-in clock, by which a file takes a second for each of its bytes.
+    monkeypatch.setattr(study, "onnx_runner", lambda file: lambda x: [*onnx_runner(file)(x), file])
+    monkeypatch.setattr(study, "median_seconds", lambda calls, _: [len(x()[0][-1]) for x in calls])
     study.main(Path("speed.json"), Path("models"))
     found = json.loads(Path("speed.json").read_text())
     assert [0.25 < run["measured_macs"] <= 0.3 for run in found["runs"]] == [False, *[True] * 3]
@@ -32,4 +35,10 @@ def test_every_way_meets_its_budget_and_gets_a_row(monkeypatch):
     table = regenerate("<!-- speed table -->\n<!-- end -->", Path()).splitlines()[-5:-1]
     cells = [[cell.strip() for cell in line.split("|")] for line in table]
     assert [row[2] for row in cells] == ["dense", "pdp", "smaller", "torch-pruning"]
-    assert [(row[5], row[7]) for row in cells] == [("1.0", "2.0"), *[("4.0", "8.0")] * 3]
+    for row, (*_, fp32, _, int8, _) in zip(rows, cells, strict=True):
+        for kind, shown in (("fp32", fp32), ("int8", int8)):
+            assert shown == f"{size(rows[0], 'fp32') / size(row, kind):.1f}"
+
+
+def size(row, kind):
+    return Path(f"models/{row.name(0)}.{kind}.onnx").stat().st_size

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from pdp_lightning import Method, Pruner
@@ -90,7 +91,8 @@ def assert_at_target(state, pattern):
 
 @torch.no_grad()
 def operations(model, inputs):
-    with FlopCounterMode(display=False) as counter:
+    # torch's counter does not see a CPU's fused attention.
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         model(**inputs) if isinstance(inputs, dict) else model(inputs)
     return counter.get_total_flops()
 

@@ -9,10 +9,18 @@ import onnxruntime
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from safetensors.torch import save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from pdp_lightning import PDPCallback, load_shrunk, load_sparse
+from pdp_lightning import (
+    PDPCallback,
+    load_shrunk,
+    load_sparse,
+    save_onnx,
+    save_program,
+    save_sparse,
+)
 from tests.patterns.networks import Tangle, even
 from tests.patterns.test_heads import Attends
 from tests.support.commands import pdp, refused
@@ -173,5 +181,54 @@ def test_files_that_are_refused(command, capsys):
 def test_a_failed_export_keeps_the_old_file(arguments, words, capsys):
     train(Wide(16), 0.5)
     (out := Path(arguments.split()[0])).write_text("old")
-    assert words in refused(f"export step=40.ckpt {arguments}", capsys)
+    assert words in refused(f"export step=40.ckpt {arguments} --overwrite", capsys)
     assert out.read_text() == "old"
+
+
+@pytest.mark.parametrize("suffix", ["safetensors", "pt2", "onnx"])
+def test_only_our_own_files_are_replaced_unasked(suffix, capsys):
+    model, out = train(Wide(16), 0.5), Path(f"model.{suffix}")
+    command = f"export step=40.ckpt {out} --model {__name__}:Wide"
+    save_file(model.state_dict(), out)
+    theirs = out.read_bytes()
+    assert "did not write it" in refused(command, capsys)
+    save = {"pt2": save_program, "onnx": save_onnx}.get(suffix)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        save(model, out, INPUTS) if save else save_sparse(model, out)
+    assert out.read_bytes() == theirs
+    pdp(f"{command} --overwrite")
+    save(model, out, INPUTS) if save else save_sparse(model, out)
+    assert out.read_bytes() != theirs
+
+
+class Scaled(Net):
+    def __init__(self, **kwargs):
+        super().__init__()
+        self.save_hyperparameters()
+
+    def forward(self, inputs):
+        return self.net(inputs) * self.hparams.get("scale", 1)
+
+
+def test_hyperparameters_reach_a_constructor_that_takes_any():
+    model = train(Scaled(scale=3), 0.5)
+    pdp(f"export step=40.ckpt model.pt2 --model {__name__}:Scaled --input 12")
+    torch.testing.assert_close(torch.export.load("model.pt2").module()(INPUTS), model(INPUTS))
+
+
+class Logarithmic(Net):
+    def forward(self, inputs):
+        return self.net(inputs.log1p())
+
+
+def test_a_model_that_random_numbers_do_not_suit_is_asked_for_an_example(capsys):
+    train(Net(), 0.5)
+    command = f"export step=40.ckpt model.pt2 --model {__name__}:Logarithmic --input 12"
+    assert "Set example_input_array to a real input" in refused(command, capsys)
+
+
+def test_inspect_reads_a_plain_safetensors_file_and_its_folder(capsys):
+    Path("folder").mkdir()
+    save_file(train(Net(), 0.9).state_dict(), "folder/model.safetensors")
+    for path in ("folder", "folder/model.safetensors"):
+        assert "all layers 900 90.00%" in inspect(path, capsys)

@@ -10,10 +10,11 @@ def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-def documented(name):
-    """A method of docs/extending.md."""
-    [source] = [x for x in examples(ROOT / "docs/extending.md") if f"class {name}(" in x]
-    exec(source, names := {"__name__": __name__})
+def documented(name, page="extending", **names):
+    """A class or a function that the page defines."""
+    pattern = rf"(class|def) {name}\("
+    [source] = [x for x in examples(ROOT / f"docs/{page}.md") if re.search(pattern, x)]
+    exec(source, names := names | {"__name__": __name__})
     return names[name]
 
 
