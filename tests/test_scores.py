@@ -110,7 +110,7 @@ USES = st.builds(
 @example(Use(rhythm=(0, 1), steps=540))  # From here on, every fourth step is sampled.
 @example(Use(rhythm=(0, 1), idle_from=0.05, steps=540))
 @example(Use(clip=0.003, frozen_from=0.05))
-@example(Use(steps=1))
+@example(Use(rhythm=(0, 2), steps=1))
 def test_the_default_score_is_never_much_worse_than_the_papers(use):
     ours, papers = use.worst_accuracies()
     assert ours > papers - 0.06

@@ -79,10 +79,12 @@ def _period(plan: Plan) -> int:
 def _samples(position: int, plan: Plan) -> bool:
     """One step in each period, at a place that no rhythm of the user's tasks can keep missing.
 
-    Sensitivity is frozen before the mask is cold, as its noise would then flip weights.
+    Sensitivity is frozen before the mask is cold, as its noise would then flip weights. A run of
+    a few steps takes no sample, as it may not meet all of the tasks.
     """
     number, place = divmod(position, period := _period(plan))
-    return position < plan.half_cooled and place == Random(number).randrange(period)
+    is_in_time = max(position, _FIRST_SAMPLES // 2) < plan.half_cooled
+    return is_in_time and place == Random(number).randrange(period)
 
 
 def _update_sensitivity(sensitivity: Tensor, grad: Tensor, step: Step) -> None:
