@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from torch import nn
 
 from pdp_lightning._channels.ties import Cost
 from pdp_lightning._patterns.allocation import Pool
@@ -16,6 +17,9 @@ class CostModel:
 
     def __init__(self, costs: Sequence[Cost], pools: Sequence[Pool]) -> None:
         self._sizes = np.array([pool.size for pool in pools])
+        # Attention that has lost all its heads still runs one of zeros, unless it is torch's own.
+        is_torchs = [isinstance(x.layers[0].owners[0], nn.MultiheadAttention) for x in pools]
+        self._most_skipped = self._sizes - np.logical_not(is_torchs)
         self.dense = sum(cost.macs for cost in costs)
         if not self.dense:
             raise ValueError(
@@ -44,7 +48,6 @@ class CostModel:
         return np.einsum("sc,scp->p", other_sides, self._sides) / self._sizes
 
     def _left(self, pruned: Array) -> Array:
-        # Attention that has lost all its heads still runs one of zeros.
-        counts = np.stack([pruned, np.minimum(pruned, self._sizes - 1)], 1)
+        counts = np.stack([pruned, np.minimum(pruned, self._most_skipped)], 1)
         gone = self._sides @ (counts / self._sizes[:, None])
         return np.maximum(0, 1 - np.where(self._has_weight, gone[..., 0], gone[..., 1]))
