@@ -9,6 +9,8 @@ from pdp_lightning.baselines._optg import OptG
 from pdp_lightning.baselines._random import Random
 from pdp_lightning.baselines._srste import SRSTE
 from pdp_lightning.baselines._str import STR
+from pdp_lightning.baselines._wanda import Wanda
+from pdp_lightning.custom import SparseGPT
 
 __all__ = [
     "SRSTE",
@@ -23,6 +25,8 @@ __all__ = [
     "RandomCallback",
     "SRSTECallback",
     "STRCallback",
+    "SparseGPT",
+    "Wanda",
 ]
 
 if TYPE_CHECKING:

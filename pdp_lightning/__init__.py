@@ -6,6 +6,7 @@ from pdp_lightning._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from pdp_lightning._channels.operations import count_macs
+    from pdp_lightning._compress.driver import compress
     from pdp_lightning._core.pruner import Pruner
     from pdp_lightning._export.graphs import save_onnx, save_program
     from pdp_lightning._export.semi_structured import to_semi_structured
@@ -23,6 +24,7 @@ else:
         __name__,
         {
             "_channels.operations": "count_macs",
+            "_compress.driver": "compress",
             "_core.pruner": "Pruner",
             "_export.graphs": "save_onnx save_program",
             "_export.semi_structured": "to_semi_structured",
@@ -47,6 +49,7 @@ __all__ = [
     "RectifiedPDP",
     "RectifiedPDPCallback",
     "Step",
+    "compress",
     "count_macs",
     "hard_mask",
     "has_pattern",

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from pdp_lightning._compress.one_shot import OneShot
+from pdp_lightning._compress.sparsegpt import SparseGPT
 from pdp_lightning._lazy import lazy_exports
 from pdp_lightning._methods.method import LayerLearner, LayerNumbers, LayerStep, Statistics
 from pdp_lightning._methods.phases import Shares
@@ -26,11 +28,13 @@ __all__ = [
     "LayerNumbers",
     "LayerStep",
     "MethodCallback",
+    "OneShot",
     "Plan",
     "PruningCallback",
     "Scored",
     "Selectors",
     "Shares",
+    "SparseGPT",
     "Statistics",
     "added",
     "logistic",

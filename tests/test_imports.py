@@ -9,7 +9,7 @@ from tests.support.documented import ROOT, examples
 
 LAYERS = """
     checks _warn files _lazy _weights _channels _patterns functional _methods _engine _flips flips
-    _core _export export _hosts hf custom __init__ baselines experiments
+    _core _export export _compress _hosts hf custom __init__ baselines experiments
 """.split()  # noqa: SIM905
 
 

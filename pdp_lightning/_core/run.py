@@ -45,6 +45,8 @@ class Host:
     """Whether the host can tell of a stop, or of an epoch's length, in time."""
     averages: bool = False
     """Whether the loop is known to put an average of the weights into the model."""
+    expects_zeros: bool = False
+    """Whether the host has pruned the model itself, as a start."""
 
 
 class Run(stored.Results):
@@ -338,7 +340,8 @@ class Run(stored.Results):
         if self.keeper:
             self.keeper.recorder.attach(engine)
         if isinstance(start, int):
-            warnings.warn_if_pruned_before(engine)
+            if not self.host.expects_zeros:
+                warnings.warn_if_pruned_before(engine)
             engine.begin(start)
         else:
             restore(engine, start)

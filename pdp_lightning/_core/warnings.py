@@ -16,7 +16,7 @@ from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import EXCLUDED, Layer
 
 # Fewer zeros than this in a model are taken for chance, not for earlier pruning.
-_PRUNED_BEFORE = 0.05
+PRUNED_BEFORE = 0.05
 
 
 def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[str]) -> None:
@@ -84,7 +84,7 @@ def warn_if_pruned_before(engine: Engine) -> None:
         return
     zeros, sizes = engine.storage.zeros(), engine.sizes
     share = zeros[zeros < sizes].sum() / sizes.sum()
-    if share >= _PRUNED_BEFORE:
+    if share >= PRUNED_BEFORE:
         warn(
             f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
             "Pass keep_zeros=True to hold them at zero."

@@ -1,0 +1,214 @@
+"""`compress`: each stage starts from SparseGPT's weights if it can, and learns from the teacher."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from rich.progress import Progress
+from torch import Tensor, nn
+
+from pdp_lightning._channels.dry_run import copy_of, raise_if_out_of_memory
+from pdp_lightning._channels.outputs import tensors_in
+from pdp_lightning._compress import losses, models
+from pdp_lightning._compress.blocks import Call, Feed, find_blocks
+from pdp_lightning._compress.norms import refresh_statistics
+from pdp_lightning._compress.one_shot import OneShot, prune_at_once
+from pdp_lightning._compress.sparsegpt import SparseGPT
+from pdp_lightning._compress.stages import Stage, plan_stages
+from pdp_lightning._compress.training import Bookmark, make_optimizer, train
+from pdp_lightning._core.roster import listed
+from pdp_lightning._core.run import Host, Run
+from pdp_lightning._core.warnings import PRUNED_BEFORE
+from pdp_lightning._export.shrink import shrink
+from pdp_lightning._methods.method import Method, check_method
+from pdp_lightning._methods.schedule import Clock
+from pdp_lightning._patterns.spec import Channel
+from pdp_lightning._warn import warn
+from pdp_lightning.checks import check_positive, check_steps
+
+Model = TypeVar("Model", bound=nn.Module)
+
+BLOCK_STEPS, MODEL_STEPS = 128, 512
+# Times a layer's root mean square, and times the share that is pruned to the power of 1.5. The
+# weights that go have about that share of a layer's norm, which is how far the others must move.
+_BLOCK_LR, _MODEL_LR = 0.05, 0.025
+
+
+def compress(
+    model: Model,
+    batches: Iterable[Any],
+    method: Method | OneShot,
+    *,
+    steps: int | None = None,
+    lr: float | None = None,
+    record: str | Path | None = None,
+    resume: str | Path | None = None,
+    progress: bool = True,
+) -> Model:
+    """A pruned copy of a finished `model`, trained to give its outputs. It needs no labels.
+
+    Args:
+        batches: Arguments of `forward`: tensors, or tuples or dicts of several.
+        method: Such as `PDP(0.7)`, `PDP(pattern="2:4")` or `PDP(macs=0.5, pattern="channel")`.
+        steps: For each block, or for the whole model if it is pruned at once.
+        lr: Adam's. By default it follows each layer's scale, and how much is pruned.
+        record: A folder for the flip records, which `pdp report` reads.
+        resume: A folder in which the progress is saved. The same call goes on from there.
+        progress: Show a progress bar, and what was pruned.
+    """
+    if not isinstance(method, OneShot):
+        check_method(method)
+    check_steps("steps", steps)
+    if lr is not None:
+        check_positive("lr", lr, 0.001)
+    if isinstance(batches, Tensor | Mapping | str):
+        raise TypeError("batches must hold several batches. Give [batch], or inputs.split(32).")
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        student, teacher = copy_of(model, {}), models.sharing_weights(model)
+        for own in (student, teacher):
+            stack.enter_context(models.repeatable(own))
+        job = _Job(student, teacher, iter(batches), method, steps, lr, record, resume)
+        job.run(stack.enter_context(Progress(disable=not progress, transient=True)))
+    if isinstance(method.unit, Channel):
+        args, kwargs = job.batches[0].arguments(student)
+        return shrink(student, kwargs or args)
+    return student
+
+
+class _Job:
+    def __init__(
+        self,
+        student: nn.Module,
+        teacher: nn.Module,
+        batches: Iterator[Any],
+        method: Method | OneShot,
+        steps: int | None,
+        lr: float | None,
+        record: str | Path | None,
+        resume: str | Path | None,
+    ) -> None:
+        self._student, self._teacher, self._method = student, teacher, method
+        self._lr, self._record, self._resume = lr, record, resume
+        if not (first := [Call.of(batch) for batch in islice(batches, 1)]):
+            raise ValueError("batches is empty. Give some inputs that are like those in real use.")
+        try:
+            self._blocks = find_blocks(teacher, first[0])
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            raise ValueError(
+                f"The model cannot run on the first batch: {type(error).__name__}: {error}. A "
+                "batch is the argument of forward, or a tuple or a dict of several, without labels."
+            ) from error
+        self._stages, self._dense = plan_stages(student, self._blocks, method.resolved())
+        self._is_whole = not self._stages[0].block.path
+        self._steps = steps or (MODEL_STEPS if self._is_whole else BLOCK_STEPS)
+        self.batches = first + [Call.of(batch) for batch in islice(batches, self._steps - 1)]
+        self._paddings = [losses.Padding(teacher, batch) for batch in self.batches]
+        self._ours, self._theirs = Feed(student, self.batches), Feed(teacher, self.batches)
+
+    def run(self, progress: Progress) -> None:
+        task = progress.add_task("", total=len(self._stages) * self._steps)
+        for number, stage in enumerate(self._stages):
+            title = f"Block {number + 1} of {len(self._stages)}" if stage.block.path else "Model"
+            progress.update(task, description=title, completed=number * self._steps)
+            self._ours.move_to(stage.block)
+            if isinstance(self._method, Method):
+                self._theirs.move_to(stage.block)
+            module = self._student.get_submodule(stage.block.path)
+            name = self._resume and f"{self._fingerprint}-{number}.pt"
+            bookmark = Bookmark(Path(self._resume or "", name) if name else None, module)
+            with models.in_single_precision(module):
+                for error in self._prune(stage, module, bookmark) if stage.layers else ():
+                    progress.update(task, advance=1, description=f"{title}, error {error:.2%}")
+        if not progress.disable:
+            progress.console.print(self._summary(), markup=False, highlight=False)
+        elif unfit := {x: why for x, why in self._dense.items() if "outside" not in why}:
+            warn(f'pattern="{self._method.pattern}" leaves dense: {listed(unfit)}.')
+
+    def _prune(self, stage: Stage, module: nn.Module, bookmark: Bookmark) -> Iterator[float]:
+        if (saved := bookmark.load()) and "pruning" not in saved:
+            return
+        pairs = zip(self._ours.calls, self._paddings, strict=True)
+        inputs = [(call, padding) for call, padding in pairs if call]
+        if not isinstance(self._method, OneShot):
+            yield from self._learn(stage, module, inputs, bookmark, saved)
+        elif unseen := prune_at_once(self._method.resolved(), module, inputs, stage.zeros):
+            found = listed(dict.fromkeys(unseen, "its inputs cannot be seen"))
+            warn(f"{self._method.name} pruned by magnitude: {found}.")
+        refresh_statistics(module, (call for call, _ in inputs))
+        bookmark.save()
+
+    def _learn(
+        self,
+        stage: Stage,
+        module: nn.Module,
+        inputs: list[tuple[Call, losses.Padding]],
+        bookmark: Bookmark,
+        saved: dict[str, Any],
+    ) -> Iterator[float]:
+        method = stage.method(self._method)
+        pruned = 1 - method.macs if method.macs else self._method.resolved().sparsity or 0.5
+        relative_lr = (_MODEL_LR if self._is_whole else _BLOCK_LR) * pruned**1.5
+        optimizer = make_optimizer(module, stage.layers, self._lr, relative_lr)
+        if (method.warmup, method.ramp) == (None, None) and self._can_start_at_once(stage):
+            method = method.replaced(ramp=0)
+            if not saved:
+                start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
+                prune_at_once(start.resolved(), module, inputs, stage.zeros)
+        method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
+        folder = partial(str, self._record) if self._record else None
+        host = Host(Clock(None, None, self._steps), False, folder=folder, expects_zeros=True)
+        run = Run(self._student, [optimizer], method, host)
+        if saved:
+            optimizer.load_state_dict(saved["optimizer"])
+            run.load_state_dict(saved["pruning"])
+        else:
+            args, kwargs = self.batches[0].arguments(self._student)
+            run.trace(kwargs or args)
+            run.begin()
+        if run.keeper:
+            run.keeper.name = partial(str, stage.block.path)
+        pairs = enumerate(zip(self._ours.calls, self._theirs.calls, strict=True))
+        usable = [number for number, calls in pairs if all(calls)]
+        loss = partial(self._error, stage.block.path, usable)
+        yield from train(run, loss, len(usable), self._steps, bookmark)
+        module.requires_grad_(False)
+
+    def _can_start_at_once(self, stage: Stage) -> bool:
+        """SparseGPT would move the zeros of a model that is pruned already."""
+        zeros = sum(int((layer.param == 0).sum()) for layer in stage.layers)
+        is_pruned = zeros > PRUNED_BEFORE * sum(layer.size for layer in stage.layers)
+        return bool(stage.zeros) and not (is_pruned and self._method.keep_zeros)
+
+    def _error(self, path: str, usable: list[int], number: int) -> Tensor:
+        call, padding = self._ours.calls[usable[number]], self._paddings[usable[number]]
+        assert call
+        if self._is_whole:
+            paths = [block.path for block in self._blocks]
+            return losses.model_error(self._student, self._teacher, paths, call, padding)
+        # It gets the pruned model's inputs, and so learns to mend the errors before it.
+        found = call.on(self._student.get_submodule(path))
+        return losses.error(found, self._theirs.outputs()[usable[number]], padding, path)
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """Of all that the result depends on, so that no other job takes up this one's progress."""
+        digest = hashlib.sha256(repr((self._method.describe(), self._steps, self._lr)).encode())
+        for tensor in tensors_in([self._teacher.state_dict(), *(x.leaves for x in self.batches)]):
+            digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()[:16]
+
+    def _summary(self) -> str:
+        layers = [layer for stage in self._stages for layer in stage.layers]
+        zeros, size = sum(int((x.param == 0).sum()) for x in layers), sum(x.size for x in layers)
+        line = f"{self._method.name} pruned {zeros:,} of {size:,} weights ({zeros / size:.2%})."
+        return line + f" Left dense: {listed(self._dense)}." * bool(self._dense)

@@ -1,0 +1,44 @@
+"""BatchNorm trains with fixed statistics here, so they are measured again afterwards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from pdp_lightning._compress.blocks import Call
+
+
+@torch.no_grad()
+def refresh_statistics(module: nn.Module, calls: Iterable[Call]) -> None:
+    """Each norm's scale and shift make up for the change, so that the outputs stay the same."""
+    norms = [
+        norm
+        for norm in module.modules()
+        if isinstance(norm, _BatchNorm) and norm.affine and norm.track_running_stats
+    ]
+    moments: dict[Any, list[tuple[int, Tensor, Tensor]]] = defaultdict(list)
+
+    def note(norm: Any, args: tuple[Tensor, ...]) -> None:
+        values = args[0].transpose(0, 1).flatten(1)
+        moments[norm].append((values.shape[1], *torch.var_mean(values, 1, correction=0)))
+
+    with ExitStack() as hooks:
+        for norm in norms:
+            hooks.enter_context(norm.register_forward_pre_hook(note))
+        for call in calls if norms else ():
+            call.on(module)
+    for norm, rows in moments.items():
+        total = sum(count for count, _, _ in rows)
+        mean = sum(count / total * own for count, _, own in rows)
+        variance = sum(count / total * (var + (own - mean) ** 2) for count, var, own in rows)
+        slope = norm.weight / (norm.running_var + norm.eps).sqrt()
+        norm.bias += slope * (mean - norm.running_mean)
+        norm.running_mean.copy_(mean)
+        norm.running_var.copy_(variance)
+        norm.weight.copy_(slope * (norm.running_var + norm.eps).sqrt())

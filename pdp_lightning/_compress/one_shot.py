@@ -1,0 +1,98 @@
+"""Methods that prune a layer at one stroke, from the inputs that it sees. They do not train."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import unfold
+
+from pdp_lightning._compress.blocks import Call
+from pdp_lightning._compress.losses import Padding
+from pdp_lightning._methods.settings import Settings
+from pdp_lightning._patterns.spec import NOfM
+from pdp_lightning._weights.layers import Layer, is_linear
+
+
+@dataclass
+class OneShot(Settings):
+    """A method for `compress`. Its matrices are outputs by inputs, whatever the layer's own is."""
+
+    patterns: ClassVar[tuple[type, ...]] = (NOfM,)
+
+    def observe(self, inputs: Tensor) -> Tensor:
+        """What to add up over the batches, from a row of inputs for each token or position."""
+        raise NotImplementedError
+
+    def solve(self, weight: Tensor, observed: Tensor, zeros: int) -> Tensor:
+        """The new weights, with exactly this many zeros."""
+        raise NotImplementedError
+
+    def lowest(self, scores: Tensor, count: int) -> Tensor:
+        """True for the `count` lowest scores, or under N:M for the lowest in each group."""
+        width = self.unit.length if isinstance(self.unit, NOfM) else scores.numel()
+        groups = scores.reshape(-1, width)
+        chosen = groups.topk(count // len(groups), largest=False, sorted=False).indices
+        return torch.zeros_like(groups, dtype=torch.bool).scatter_(1, chosen, True).view_as(scores)
+
+    def complete(self) -> None:
+        given = [name for name in ("macs", "warmup", "ramp", "keep_zeros") if getattr(self, name)]
+        if given:
+            raise ValueError(f"{self.name} prunes at one stroke, and takes no {given[0]}.")
+
+
+@torch.no_grad()
+def prune_at_once(
+    method: OneShot,
+    module: nn.Module,
+    batches: Iterable[tuple[Call, Padding]],
+    zeros: Mapping[Layer, int],
+) -> list[Layer]:
+    """Returns the layers whose inputs could not be seen, which are pruned by magnitude."""
+    observed: dict[Layer, Tensor] = {}
+
+    def note(layer: Layer, owner: Any, args: tuple[Tensor, ...]) -> None:
+        inputs = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
+        if is_linear(owner):
+            inputs = padding.rows(torch.atleast_2d(inputs), layer.name)
+        else:
+            inputs = _patches(owner, inputs)
+        found = method.observe(inputs)
+        observed[layer] = observed[layer].add_(found) if layer in observed else found
+
+    with ExitStack() as hooks:
+        for layer in zeros:
+            for owner in filter(_has_plain_inputs, dict.fromkeys(layer.owners)):
+                hooks.enter_context(owner.register_forward_pre_hook(partial(note, layer)))
+        for call, padding in batches:  # noqa: B007  # `note` reads it.
+            call.on(module)
+    unseen = [layer for layer in zeros if layer not in observed]
+    for layer, count in zeros.items():
+        weight = layer.param.movedim(layer.input_axis, -1)  # N:M groups run along the last axis.
+        matrix = weight.flatten(1) if layer in observed else weight.flatten(0, -2)
+        if layer in unseen:
+            solved = matrix.masked_fill(method.lowest(matrix.abs(), count), 0)
+        elif not (seen := observed.pop(layer)).isfinite().all():
+            raise ValueError(f"The inputs of {layer.name} are not finite. Check the batches.")
+        else:
+            solved = method.solve(matrix.to(seen.dtype), seen, count)
+        weight.copy_(solved.reshape(weight.shape))
+    return unseen
+
+
+def _has_plain_inputs(owner: nn.Module) -> bool:
+    if isinstance(owner, nn.Conv2d):
+        return owner.groups == 1 and owner.padding_mode == "zeros" and type(owner.padding) is tuple
+    return is_linear(owner)
+
+
+def _patches(conv: Any, images: Tensor) -> Tensor:
+    """A row for each position, with the channels running fastest."""
+    patches = unfold(images, conv.kernel_size, conv.dilation, conv.padding, conv.stride)
+    by_channel = patches.transpose(-1, -2).unflatten(-1, (conv.in_channels, -1))
+    return by_channel.transpose(-1, -2).reshape(-1, patches.shape[-2])

@@ -1,0 +1,56 @@
+"""SparseGPT: Frantar and Alistarh (2023), arXiv 2301.00774."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pdp_lightning._compress.one_shot import OneShot
+from pdp_lightning._patterns.spec import NOfM
+from pdp_lightning.checks import check_positive
+
+_PANEL = 128
+
+
+@dataclass(kw_only=True)
+class SparseGPT(OneShot):
+    """Prunes a layer input by input, and changes the weights of later inputs to make up for it.
+
+    Args:
+        damping: What is added to the diagonal of XᵀX, as a share of its mean.
+    """
+
+    damping: float = 0.01
+
+    def observe(self, inputs: Tensor) -> Tensor:
+        return inputs.T @ inputs
+
+    def solve(self, weight: Tensor, observed: Tensor, zeros: int) -> Tensor:
+        columns, root = weight.T.clone(memory_format=torch.contiguous_format), self._root(observed)
+        size, group = len(columns), self.unit.length if isinstance(self.unit, NOfM) else _PANEL
+        panel = group * max(1, _PANEL // group)
+        for start in range(0, size, panel):
+            stop = min(start + panel, size)
+            errors = torch.zeros_like(columns[start:stop])
+            for n in range(start, stop):
+                if n % group == 0:
+                    end = min(n + group, size)
+                    costs = (columns[n:end].T / root.diagonal()[n:end]).abs()
+                    pruned = self.lowest(costs, zeros * end // size - zeros * n // size).T
+                errors[n - start] = columns[n] * pruned[n % group] / root[n, n]
+                columns[n + 1 : stop].addr_(root[n, n + 1 : stop], errors[n - start], alpha=-1)
+                columns[n].masked_fill_(pruned[n % group], 0)
+            columns[stop:].addmm_(root[start:stop, stop:].T, errors, alpha=-1)
+        return columns.T
+
+    def _root(self, hessian: Tensor) -> Tensor:
+        """The upper Cholesky factor of the inverse, which is the inverse of the reversed factor."""
+        diagonal = hessian.diagonal()
+        diagonal += self.damping * diagonal.mean() + torch.finfo(hessian.dtype).tiny
+        upper = torch.linalg.cholesky(hessian.flip(0, 1)).flip(0, 1)
+        identity = torch.eye(len(upper), dtype=upper.dtype, device=upper.device)
+        return torch.linalg.solve_triangular(upper, identity, upper=True).contiguous()
+
+    def complete(self) -> None:
+        super().complete()
+        check_positive("damping", self.damping, 0.01)
