@@ -12,6 +12,7 @@ from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import Channel, NOfM, Tile
+from pdp_lightning._weights.adapters import check_adapters
 from pdp_lightning._weights.layers import (
     EXCLUDED,
     Layer,
@@ -38,7 +39,7 @@ class Roster:
         """The candidates that do not train yet."""
         self.unfit: dict[Layer, str] = {}
         """Those that the pattern cannot take."""
-        self.on_trial = True
+        self.on_trial = self._merges = True
         self._axes: dict[str, int | None] = {}
         self._usage: Usage | None = None
         self._take_inventory(strict=True)
@@ -46,15 +47,19 @@ class Roster:
 
     def state(self) -> State:
         unused = sorted(self.without_gradient)
-        return {"on_trial": self.on_trial, "axes": dict(self._axes), "without_gradient": unused}
+        state = {"on_trial": self.on_trial, "axes": dict(self._axes), "without_gradient": unused}
+        return state | {"merges": self._merges}
 
     def restore(self, state: State) -> None:
-        """A state from before custom matrices were pruned keeps the layers that it had."""
+        """A state from before custom or merged matrices were pruned keeps its own layers."""
         custom = [layer.name for layer in self.inventory.matrices if is_custom(layer)]
         earlier = {"on_trial": False, "axes": dict.fromkeys(custom), "without_gradient": []}
         saved = state.get("roster", earlier)
         self.on_trial, self._axes = saved["on_trial"], dict(saved["axes"])
-        self.without_gradient = set(saved["without_gradient"])
+        self.without_gradient, self._merges = (
+            set(saved["without_gradient"]),
+            saved.get("merges", False),
+        )
         if "wiring" in state:
             self.wiring = Wiring.restored(state["wiring"])
         self.stop_watching()
@@ -118,6 +123,7 @@ class Roster:
     def scope(self, optimizers: Sequence[Optimizer], members: Collection[str]) -> Scope:
         """Of the layers that train now, and the `members` that are in the run already."""
         candidates, unit = self.inventory.candidates, self._method.unit
+        check_adapters(self.inventory, bool(self._method.tracing))
         staying = set(members) - (set() if self.on_trial else self.without_gradient)
         self.idle = self._idle((x for x in candidates if x.name not in staying), optimizers)
         layers = [layer for layer in candidates if layer not in self.idle]
@@ -148,7 +154,9 @@ class Roster:
 
     def _take_inventory(self, strict: bool) -> None:
         method = self._method
-        inventory = take_inventory(self._model, method.include, method.exclude, self._axes, strict)
+        inventory = take_inventory(
+            self._model, method.include, method.exclude, self._axes, strict, self._merges
+        )
         if isinstance(method.allocation, Mapping):
             everyone, globs = inventory.candidates, method.allocation
             named = {x for glob in globs for x in matching(everyone, glob, "allocation", strict)}

@@ -24,6 +24,7 @@ from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
 from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.scope import Scope
+from pdp_lightning._weights.adapters import Adapters
 from pdp_lightning._weights.blocks import Block
 from pdp_lightning._weights.shards import from_first_rank, is_sharded, local, reshard
 
@@ -63,6 +64,7 @@ class Run(stored.Results):
         self._reshard()
         self.replicated = host.replicated or self._sharded
         self.roster = Roster(model, self.method, self.replicated)
+        self._adapters = Adapters(model, self.replicated)
         self.pace = self._new_pace()
         self.keeper: RecordKeeper | None = None
         self.is_started = self.is_training = self.has_recorded_step = self._is_judged = False
@@ -86,6 +88,7 @@ class Run(stored.Results):
             self.model.load_state_dict(state["edited"], strict=False)
         self.is_training, self._is_judged = False, state["is_judged"]
         self._start(self._scope(state["layers"]), state, state.get("record"))
+        self._adapters.restore(state.get("adapters", {}))
 
     def trace(self, example_input: object) -> None:
         """Find the channels, heads or operations of the model's `forward`, if they are needed."""
@@ -110,23 +113,29 @@ class Run(stored.Results):
         if self.roster.has_changed(self.optimizers):
             self._regroup()
         self.engine.show_effective()
+        self._adapters.lend(self.optimizers)
         self.roster.watch()
         self.is_training, self.converted = True, None
 
     def before_step(self, optimizer: Optimizer, scale: float | None) -> None:
         """`scale` is what a `GradScaler` has left the gradients multiplied by."""
+        self._adapters.share_gradients(optimizer, scale)
         self.roster.note_gradients()
-        if scale is None or not has_overflowed(optimizer, self.engine.shards):
+        if will_step := scale is None or not has_overflowed(optimizer, self.engine.shards):
             self.converted = self.engine.backward(optimizer, scale or 1.0)
+        self._adapters.open(optimizer, will_step)
 
     def between_optimizers(self) -> None:
         """The mask waits: moving it would change weights that a live graph still refers to."""
+        self._adapters.close()
         self.engine.swapper.show(View.EFFECTIVE, self.converted or [])
+        self._adapters.lend(self.optimizers)
         self.converted = None
 
     def after_step(self, position: int, time_left: float | None = None) -> None:
         engine, roster, was_settled = self.engine, self.roster, self.is_settled
         self._reshard()
+        self._adapters.close()
         self.pace.advance(position, time_left)
         self._follow_pace()
         engine.advance(position)
@@ -145,6 +154,7 @@ class Run(stored.Results):
     def rest(self) -> None:
         """Show the hard-pruned weights, in the middle of a step or after one that was skipped."""
         self._reshard()
+        self._adapters.close()
         self.engine.show_hard()
         self.is_training = False
 
@@ -275,7 +285,7 @@ class Run(stored.Results):
     def state(self) -> State:
         """Unlike `state_dict`, this talks to no other rank."""
         state = capture(self.engine) | {"roster": self.roster.state(), "pace": self.pace.state()}
-        state["is_judged"] = self._is_judged
+        state |= {"is_judged": self._is_judged, "adapters": self._adapters.state()}
         if self.keeper:
             state["record"] = self.keeper.recorder.state()
         if self.roster.wiring:
@@ -336,6 +346,7 @@ class Run(stored.Results):
 
     def _build(self, scope: Scope, start: State | int) -> None:
         """Make an engine that goes on from a saved state, or begins at a position."""
+        self._adapters.follow(scope.layers, self.method.keep_zeros)
         engine = Engine(self.method, scope, self.optimizers, self.pace.clock, self.pace.plan)
         if self.keeper:
             self.keeper.recorder.attach(engine)
@@ -355,6 +366,7 @@ class Run(stored.Results):
     def _recover(self) -> None:
         """Leave a step or a validation that was cut short."""
         self._reshard()
+        self._adapters.close()
         self.roster.stop_watching()
         self.engine.swapper.put_back()
         if self.is_training:

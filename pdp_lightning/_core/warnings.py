@@ -49,11 +49,18 @@ def warn_if_mostly_dense(engine: Engine, roster: Roster) -> None:
 
 def warn_of_adapters(engine: Engine, roster: Roster) -> None:
     adapters = [layer.name for layer in engine.layers if "lora_" in layer.name.lower()]
-    if adapters and roster.idle:
+    frozen = sum(layer.size for layer in roster.idle)
+    if any(layer.adapters for layer in engine.layers):
+        if frozen > engine.sizes.sum() and engine.method.include is None:
+            warn(
+                "Most weights have no LoRA adapter, so they stay dense and do not count towards "
+                f'the target: {listed(roster.idle)}. Use target_modules="all-linear".'
+            )
+    elif adapters and frozen:
         warn(
             f"LoRA adapters such as {adapters[0]} are pruned, and the frozen weights are not. "
             "Merging adds a dense product to dense weights, so the merged model has no zeros. For "
-            "a sparse model, merge first, then unfreeze the weights and prune in a further run."
+            "a sparse model, use PEFT's LoRA, or merge first and prune in a further run."
         )
 
 

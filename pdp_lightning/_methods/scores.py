@@ -103,6 +103,7 @@ def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step
     horizon = max(min(usual, plan.anneal_end - step.position), 1)
     lost = torch.addcmul(grad, grad, step.mask(), value=-1)
     rate = step.setting("lr") * (2 * step.setting("maximize") - 1)
+    rate = rate * (1 - step.setting("low_rank"))  # LoRA cannot move one weight alone.
     if isinstance(step.optimizer, _ADAPTIVE):  # s² is a weight's share of the gradients' size.
         held_back.addcmul_(lost.div_(sensitivity).div_(sensitivity), rate / step.gradient_rms)
     elif isinstance(step.optimizer, optim.SGD):

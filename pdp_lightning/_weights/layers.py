@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.parametrize import ParametrizationList
@@ -38,7 +38,7 @@ _REPARAMETRIZED_SUFFIXES = ("_g", "_v", "_orig")
 _WEIGHT_NAMES = re.compile(r"weight|kernel|^w(\d*$|_)", re.IGNORECASE)
 _NO_MAPS = re.compile("Embed|Norm")
 
-EXCLUDED = "excluded"
+EXCLUDED, ADAPTER = "excluded", "LoRA, pruned within the merged weight"
 _NO_MAP = "not used as a linear map"
 _COMPUTED = "the weight is computed from it (weight_norm, spectral_norm or a parametrization)"
 
@@ -76,6 +76,8 @@ class Layer:
     ancestors: list[nn.Module] = field(default_factory=list)
     custom_axis: int | None = None
     """The input axis of a module's own matrix, if that is a linear map."""
+    wrapper: Any = None
+    """PEFT's layer, if this is its base weight or its adapter's, and they are pruned as one."""
 
     @property
     def name(self) -> str:
@@ -97,6 +99,17 @@ class Layer:
     def is_stack(self) -> bool:
         """Whether it is several matrices, as a mixture's experts are, and not a kernel."""
         return self.custom_axis is not None and self.size > 0 and self.param.ndim == 3
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names of those that are added to it."""
+        own = self.wrapper
+        return [name for name in own.active_adapters if name in own.lora_B] if own else []
+
+    @property
+    def trained(self) -> Tensor:
+        """What an optimizer has to step, to move it."""
+        return self.wrapper.lora_B[self.adapters[0]].weight if self.adapters else self.param
 
     def paths(self) -> list[str]:
         """Its own names and those of the modules that hold it."""
@@ -153,15 +166,19 @@ def take_inventory(
     exclude: Selectors | None = None,
     seen_axes: Mapping[str, int | None] | None = None,
     strict: bool = True,
+    merges: bool = False,
 ) -> Inventory:
     """A custom matrix that is not in `seen_axes` is judged by its name.
 
-    With `strict`, a selector that matches nothing is an error.
+    With `strict`, a selector that matches nothing is an error. With `merges`, a weight that LoRA
+    adapts stands for the merged one.
     """
     everything = _parameters(model)
     matrices = [layer for layer in everything if _is_matrix(layer)]
     for layer in filter(is_custom, matrices):
         layer.custom_axis = (seen_axes or {}).get(layer.name, _guessed_axis(layer))
+    for layer in matrices if merges else ():
+        layer.wrapper = _lora_wrapper(layer)
     reasons = {layer: _default_reason(layer) for layer in matrices}
 
     if include is not None:
@@ -171,6 +188,8 @@ def take_inventory(
             # "encoder" means its usual layers; "encoder.embedding" can only mean the embedding.
             chosen.update([layer for layer in matched if reasons[layer] is None] or matched)
         for layer in matrices:
+            if layer in chosen and reasons[layer] == ADAPTER:  # Asked for by itself.
+                layer.wrapper = None
             reasons[layer] = (
                 _hard_reason(layer) if layer in chosen else reasons[layer] or "not included"
             )
@@ -212,7 +231,8 @@ def matching(
 def parameter_groups(layers: Sequence[Layer], optimizer: Optimizer) -> list[dict[str, Any]]:
     """Each layer's parameter group, which is empty if this optimizer does not step it."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-    return [groups.get(id(layer.param), {}) for layer in layers]
+    found = [(layer, groups.get(id(layer.trained), {})) for layer in layers]
+    return [own | {"low_rank": True} if own and layer.adapters else own for layer, own in found]
 
 
 def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:
@@ -224,9 +244,9 @@ def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> di
             reasons[layer] = "lazy, pruned once a batch has run"
         elif layer.param.ndim < 2:
             reasons[layer] = "not a matrix"
-        elif not layer.param.requires_grad:
+        elif not layer.trained.requires_grad:
             reasons[layer] = "frozen, pruned if it starts to train"
-        elif id(layer.param) not in optimized:
+        elif id(layer.trained) not in optimized:
             reasons[layer] = "in no optimizer, pruned if it starts to train"
     return reasons
 
@@ -268,6 +288,16 @@ def _parameters(model: nn.Module) -> list[Layer]:
     return list(layers.values())
 
 
+def _lora_wrapper(layer: Layer) -> nn.Module | None:
+    """PEFT's layers are known by their attributes, so that peft is not imported."""
+    for module in reversed(layer.ancestors):
+        if isinstance(getattr(module, "lora_B", None), nn.ModuleDict):
+            own: Any = module
+            is_live = hasattr(own, "base_layer") and not (own.merged or own.disable_adapters)
+            return module if is_live else None
+    return None
+
+
 def _is_matrix(layer: Layer) -> bool:
     if is_lazy(layer.param):
         return layer.attribute == "weight" and not _NO_MAPS.search(type(layer.owners[0]).__name__)
@@ -292,6 +322,8 @@ def _hard_reason(layer: Layer) -> str | None:
 def _default_reason(layer: Layer) -> str | None:
     if reason := _hard_reason(layer):
         return reason
+    if layer.wrapper and re.search(r"(^|\.)lora_[AB]\.", layer.name):
+        return ADAPTER
     embeddings = [isinstance(owner, _EMBEDDINGS) for owner in layer.owners]
     if any(embeddings):
         return "embedding" if all(embeddings) else "embedding, tied to a head"

@@ -161,6 +161,7 @@ class Unusual(Model):
 
 def other_hosts(accelerator):
     from pdp_lightning.hf import PruningCallback
+    from tests.contract import test_lora
     from tests.hosts import test_hugging_face as hugging_face
     from tests.hosts.test_pytorch_lightning import fit_other
 
@@ -170,6 +171,7 @@ def other_hosts(accelerator):
         "fabric": whole(fabric_loop(fabric)),
         "fabric, resumed": whole(fabric_loop(fabric, resume=True)),
         "pytorch_lightning": whole(fit_other(PDPCallback(0.8), **two)),
+        "lora": whole(test_lora.fit_lora(**two)),
         "hugging face": whole(hugging_face.train(PruningCallback(PDP(0.8))).model),
     }
 

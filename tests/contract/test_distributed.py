@@ -7,6 +7,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from pdp_lightning import PDPCallback, has_pattern
 from tests.contract import ranks
+from tests.contract.test_lora import fit_lora
 from tests.support.loops import fabric_loop
 from tests.support.processes import run_apart
 from tests.support.scripts import HOSTS
@@ -77,8 +78,9 @@ def unusual_model(first, second, accelerator):
 
 
 def other_hosts(first, second, accelerator):
-    for host in ("fabric", "pytorch_lightning", "hugging face"):
+    for host in ("fabric", "pytorch_lightning", "hugging face", "lora"):
         assert_same(first[host], second[host])
+    assert_same(first["lora"], ranks.whole(fit_lora(accelerator=accelerator)), 1e-8)
     assert_same(first["fabric"], fabric_loop(Fabric(accelerator=accelerator, devices=1)), 1e-6)
     assert_same(first["fabric, resumed"], first["fabric"])
     assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)

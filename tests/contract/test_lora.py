@@ -1,0 +1,214 @@
+"""PEFT's LoRA: the merged weights are what is pruned, logged and saved."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers as hf
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.func import functional_call
+from torch.utils.data import DataLoader
+
+from pdp_lightning import PDP, PDPCallback, Pruner, has_pattern
+from pdp_lightning.hf import PruningCallback
+from tests.hosts import test_hugging_face as hugging_face
+from tests.support import reference
+from tests.support.training import (
+    Net,
+    Recorder,
+    adamw,
+    assert_same,
+    by_state,
+    fit,
+    loader,
+    mlp,
+    sgd,
+    timed,
+    train,
+    zeros,
+)
+
+LAYERS = ["0", "2", "4"]
+INPUTS = loader(dtype=torch.float64).dataset.tensors[0]
+
+
+def adapted(network=None, **options):
+    config = peft.LoraConfig(**{"r": 3, "lora_alpha": 6, "target_modules": LAYERS} | options)
+    return peft.get_peft_model(mlp() if network is None else network, config)
+
+
+def lora_net(optimizer=adamw, **options):
+    return Net(lambda: adapted(**options), optimizer).double()
+
+
+def fit_lora(*callbacks, **options):
+    """Two ranks share each batch of eight."""
+    data = loader(dtype=torch.float64).dataset
+    ranks, callback = options.get("devices", 1), PDPCallback(0.8, record=False)
+    rank = torch.distributed.get_rank() if ranks > 1 else 0
+    sampler = torch.utils.data.DistributedSampler(data, ranks, rank, shuffle=False)
+    batches = DataLoader(data, 8 // ranks, sampler=sampler)
+    return fit(callback, *callbacks, model=lora_net(), data=batches, **options)
+
+
+def merged(model):
+    return copy.deepcopy(model).merge_and_unload()
+
+
+@pytest.mark.parametrize("optimizer", [sgd, adamw])
+def test_it_is_autograd_through_the_masked_sum(optimizer):
+    data, plain = loader(dtype=torch.float64), mlp().double()
+    theirs = lora_net(optimizer, init_lora_weights=False)
+    ours = copy.deepcopy(theirs)
+    layers = [theirs.net.base_model.model[int(name)] for name in LAYERS]
+
+    def sums():
+        return [
+            x.base_layer.weight + 2 * x.lora_B.default.weight @ x.lora_A.default.weight
+            for x in layers
+        ]
+
+    method, steps = reference.PDP(0.8), theirs.configure_optimizers()
+    method.start(sums(), steps)
+    for inputs, labels in list(data) * 5:
+        steps.zero_grad()
+        weights = {f"{n}.weight": x for n, x in zip(LAYERS, method.effective(), strict=True)}
+        weights |= {f"{n}.bias": x.base_layer.bias for n, x in zip(LAYERS, layers, strict=True)}
+        nn.functional.cross_entropy(functional_call(plain, weights, inputs), labels).backward()
+        nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
+        steps.step()
+        method.weights, method.step = sums(), method.step + 1
+        method.update()
+    options = {"score": "magnitude", "temperature": 0.3, "final_temperature": 0.001}
+    train(timed(PDPCallback, 0.8, **options), ours, data, clip_norm=0.5)
+    found = merged(ours.net)
+    assert_same([found[int(name)].weight for name in LAYERS], method.hard(), 1e-9)
+
+
+@by_state
+def test_merging_gives_the_logged_zeros_and_the_same_outputs(method):
+    log, model = Recorder(), lora_net(lora_dropout=0.1)
+    data, trainable = loader(dtype=torch.float64), [p.requires_grad for p in model.parameters()]
+    fit(method(0.8), model=model, data=data, logger=log, accumulate_grad_batches=2)
+    assert zeros(merged(model.net)) == 720
+    assert log.series("sparsity")[-1] == 0.8
+    assert torch.equal(merged(model.net).eval()(INPUTS), model.eval()(INPUTS))
+    assert [p.requires_grad for p in model.parameters()] == trainable
+    assert_same(pickle.loads(pickle.dumps(model.net)), model.net)
+
+
+def test_it_resumes_bit_for_bit():
+    unbroken = fit_lora(ModelCheckpoint("saved", "{step}", every_n_train_steps=16, save_top_k=-1))
+    assert_same(fit_lora(ckpt_path="saved/step=16.ckpt"), unbroken)
+
+
+def test_a_pruned_model_keeps_its_zeros():
+    network = train(PDPCallback(0.8)).net
+    model = Net(lambda: adapted(copy.deepcopy(network), init_lora_weights=False), adamw)
+    found = merged(train(PDPCallback(0.8, keep_zeros=True), model).net)
+    for before, after in ((network[int(n)].weight, found[int(n)].weight) for n in LAYERS):
+        assert torch.equal(before == 0, after == 0)
+        assert not torch.equal(before, after)
+
+
+@pytest.mark.parametrize("make_optimizer", [sgd, lambda x: sgd(p for p in x if p.requires_grad)])
+def test_a_scaler_changes_nothing_and_skips_a_step_that_overflows(make_optimizer):
+    def run(scaler):
+        model = lora_net(make_optimizer).float()
+        pruner = Pruner(model, optimizer := model.configure_optimizers(), PDP(0.8), 8)
+        groups = optimizer.state_dict()["param_groups"]
+        for step, batch in enumerate(loader()):
+            optimizer.zero_grad()
+            pruner.before_forward()
+            if step != 3 or scaler.is_enabled():
+                scaler.scale(model.loss(batch) * (torch.inf if step == 3 else 1)).backward()
+            scaler.unscale_(optimizer)
+            pruner.before_step(scale=1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            pruner.after_step()
+        assert optimizer.state_dict()["param_groups"] == groups
+        return model
+
+    assert_same(*(run(torch.amp.GradScaler("cpu", enabled=x)) for x in (True, False)), 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:fan_in_fan_out")
+def test_convolutions_and_transposed_layers_in_half_precision():
+    layers = nn.Conv2d(4, 8, 3), nn.Flatten(), hf.pytorch_utils.Conv1D(5, 8)
+    network = adapted(nn.Sequential(*layers).bfloat16(), target_modules=["0", "2"])
+    data = [(torch.randn(8, 4, 3, 3).bfloat16(), torch.arange(8) % 5)]
+    found = merged(train(PDPCallback(pattern="2:4"), Net(lambda: network, adamw), data).net)
+    assert has_pattern(found[0], "2:4")
+    assert has_pattern(found[2], "2:4")
+
+
+@pytest.mark.filterwarnings("ignore:Could not find a config file")
+def test_hugging_faces_checkpoints_and_best_model_load_with_peft_alone():
+    def run(**options):
+        config = peft.LoraConfig(task_type="SEQ_CLS", r=2, target_modules="all-linear")
+        model = peft.get_peft_model(hugging_face.bert(), config)
+        best = {"eval_strategy": "epoch", "save_strategy": "epoch", "load_best_model_at_end": True}
+        callback = PruningCallback(PDP(0.8, warmup=2, ramp=4, anneal=2))
+        return hugging_face.train(callback, model=model, label_names=["labels"], **best | options)
+
+    trainer = run(metric_for_best_model="loss", greater_is_better=True)
+    trainer.save_model("final")
+    assert not trainer.state.best_model_checkpoint.endswith("-20")
+    for folder in ("final", trainer.state.best_model_checkpoint):
+        loaded = merged(peft.PeftModel.from_pretrained(hugging_face.bert(), folder))
+        assert_same(loaded, merged(trainer.model))
+        assert zeros(loaded) == hugging_face.TARGET
+    resumed = run(resume="out/checkpoint-4", output_dir="again", load_best_model_at_end=False)
+    last = peft.PeftModel.from_pretrained(hugging_face.bert(), "out/checkpoint-20")
+    assert_same(merged(resumed.model), merged(last))
+
+
+def test_an_adapter_that_transformers_added_is_saved_whole():
+    (model := hugging_face.bert()).save_pretrained("base")
+    model = hugging_face.saved("base")
+    model.add_adapter(peft.LoraConfig(r=2, target_modules=["query", "key", "value", "dense"]))
+    hugging_face.train(PruningCallback(PDP(0.8)), model=model).save_model("final")
+    assert_same(hugging_face.saved("final"), model)
+
+
+def test_it_warns_if_most_layers_have_no_adapter():
+    with pytest.warns(UserWarning, match='no LoRA adapter.*"all-linear"'):
+        train(PDPCallback(0.8), Net(lambda: adapted(target_modules=["4"])))
+
+
+def test_the_original_model_is_no_reference_during_a_step():
+    model = lora_net()
+    Pruner(model, model.configure_optimizers(), PDP(0.8), 8).before_forward()
+    with model.net.disable_adapter(), pytest.raises(RuntimeError, match="Keep a copy"):
+        model(INPUTS)
+
+
+class Linear4bit(nn.Linear):
+    pass
+
+
+def quantized():
+    network = adapted(nn.Sequential(Linear4bit(12, 5)), target_modules=["0"])
+    packed = nn.Parameter(torch.zeros(30, 1, dtype=torch.uint8), requires_grad=False)
+    network.base_model.model[0].base_layer.weight = packed
+    return network
+
+
+@pytest.mark.parametrize(
+    ("build", "options", "message"),
+    [
+        (quantized, {}, "a Linear4bit, is quantized"),
+        (lambda: adapted(use_dora=True), {}, "such as DoRA"),
+        (adapted, {"pattern": "channel"}, "counted without adapters"),
+    ],
+)
+def test_what_cannot_be_merged_is_refused_and_left_alone(build, options, message):
+    model = Net(build)
+    before = copy.deepcopy(model)
+    with pytest.raises(ValueError, match=message):
+        train(PDPCallback(0.8, **options), model)
+    assert_same(model, before)
