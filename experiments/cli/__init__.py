@@ -10,6 +10,7 @@ from importlib import import_module
 from pdp_lightning.experiments.errors import SetupError
 
 COMMANDS = {
+    "compress": "make a Hugging Face model smaller and faster, from unlabelled inputs",
     "compare": "train a task with every method, and compare the results",
     "report": "build an interactive page from the flip records of any runs",
     "workspace": "save a view of the pruning metrics and pictures in a W&B project",
@@ -18,8 +19,8 @@ COMMANDS = {
     "export": "turn a checkpoint into a sparse file, an ONNX model or a torch.export program",
 }
 _OPTIONAL = """
-    filelock jsonargparse onnx onnxruntime onnxscript optuna platformdirs plotly pyarrow scipy
-    sklearn submitit transformers wandb wandb_workspaces
+    PIL filelock huggingface_hub jsonargparse onnx onnxruntime onnxscript optuna platformdirs
+    plotly pyarrow scipy sklearn submitit transformers wandb wandb_workspaces
 """
 
 

@@ -12,3 +12,7 @@ CALLBACKS = {
     "random": "pdp_lightning.baselines:RandomCallback",
 }
 NAMES = [DENSE, *CALLBACKS]
+FOR_COMPRESS = {name: path.removesuffix("Callback") for name, path in CALLBACKS.items()} | {
+    "wanda": "pdp_lightning.baselines:Wanda",
+    "sparsegpt": "pdp_lightning.baselines:SparseGPT",
+}

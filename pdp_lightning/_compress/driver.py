@@ -10,6 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
+import rich
 import torch
 from rich.progress import Progress
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from pdp_lightning._compress.blocks import Call, Feed, find_blocks
 from pdp_lightning._compress.norms import refresh_statistics
 from pdp_lightning._compress.one_shot import OneShot, prune_at_once
 from pdp_lightning._compress.sparsegpt import SparseGPT
-from pdp_lightning._compress.stages import Stage, plan_stages
+from pdp_lightning._compress.stages import OUTSIDE, Stage, plan_stages
 from pdp_lightning._compress.training import Bookmark, make_optimizer, train
 from pdp_lightning._core.roster import listed
 from pdp_lightning._core.run import Host, Run
@@ -80,7 +81,11 @@ def compress(
         job.run(stack.enter_context(Progress(disable=not progress, transient=True)))
     if isinstance(method.unit, Channel):
         args, kwargs = job.batches[0].arguments(student)
-        return shrink(student, kwargs or args)
+        student = shrink(student, kwargs or args)
+    if progress:
+        rich.get_console().print(job.summary(student), markup=False, highlight=False)
+    elif unfit := {x: why for x, why in job.dense.items() if why != OUTSIDE}:
+        warn(f'pattern="{method.pattern}" leaves dense: {listed(unfit)}.')
     return student
 
 
@@ -108,7 +113,7 @@ class _Job:
                 f"The model cannot run on the first batch: {type(error).__name__}: {error}. A "
                 "batch is the argument of forward, or a tuple or a dict of several, without labels."
             ) from error
-        self._stages, self._dense = plan_stages(student, self._blocks, method.resolved())
+        self._stages, self.dense = plan_stages(student, self._blocks, method.resolved())
         self._is_whole = not self._stages[0].block.path
         self._steps = steps or (MODEL_STEPS if self._is_whole else BLOCK_STEPS)
         self.batches = first + [Call.of(batch) for batch in islice(batches, self._steps - 1)]
@@ -129,10 +134,6 @@ class _Job:
             with models.in_single_precision(module):
                 for error in self._prune(stage, module, bookmark) if stage.layers else ():
                     progress.update(task, advance=1, description=f"{title}, error {error:.2%}")
-        if not progress.disable:
-            progress.console.print(self._summary(), markup=False, highlight=False)
-        elif unfit := {x: why for x, why in self._dense.items() if "outside" not in why}:
-            warn(f'pattern="{self._method.pattern}" leaves dense: {listed(unfit)}.')
 
     def _prune(self, stage: Stage, module: nn.Module, bookmark: Bookmark) -> Iterator[float]:
         if (saved := bookmark.load()) and "pruning" not in saved:
@@ -207,8 +208,11 @@ class _Job:
             digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
         return digest.hexdigest()[:16]
 
-    def _summary(self) -> str:
+    def summary(self, result: nn.Module) -> str:
+        if result is not self._student:
+            left, had = (sum(p.numel() for p in x.parameters()) for x in (result, self._teacher))
+            return f"{self._method.name} left {left:,} of {had:,} parameters ({left / had:.2%})."
         layers = [layer for stage in self._stages for layer in stage.layers]
         zeros, size = sum(int((x.param == 0).sum()) for x in layers), sum(x.size for x in layers)
         line = f"{self._method.name} pruned {zeros:,} of {size:,} weights ({zeros / size:.2%})."
-        return line + f" Left dense: {listed(self._dense)}." * bool(self._dense)
+        return line + f" Left dense: {listed(self.dense)}." * bool(self.dense)

@@ -17,6 +17,8 @@ from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import Channel, NOfM, Tile
 from pdp_lightning._weights.layers import Layer, matching, take_inventory
 
+OUTSIDE = "outside the blocks"
+
 
 class Stage(NamedTuple):
     block: Repeated
@@ -60,7 +62,7 @@ def plan_stages(
     if _needs_whole_model(model, method, inside, outside):
         blocks, groups = [Repeated("")], {"": layers}
     else:
-        dense |= dict.fromkeys(outside, "outside the blocks")
+        dense |= dict.fromkeys(outside, OUTSIDE)
     zeros = _shares([layer for group in groups.values() for layer in group], method)
     stages = [
         Stage(block, groups[block.path], {x: zeros[x] for x in groups[block.path] if x in zeros})

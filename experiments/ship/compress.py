@@ -1,0 +1,137 @@
+"""From a Hugging Face model and some inputs to a folder that loads without this library."""
+
+from __future__ import annotations
+
+import shutil
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from pdp_lightning import compress
+from pdp_lightning.experiments.console import plain_console, say
+from pdp_lightning.experiments.errors import SetupError, as_setup_error
+from pdp_lightning.experiments.plan.methods import FOR_COMPRESS
+from pdp_lightning.experiments.ship import hub
+from pdp_lightning.experiments.ship.inputs import Batch, read_batches
+from pdp_lightning.experiments.ship.rivals import Form, compare, int8_file
+
+INT8_FILE = "model.int8.onnx"
+_MOST_BATCHES = {True: 512, False: 128}  # By whether the model shrinks. One for each step.
+
+
+@dataclass
+class Request:
+    model: str
+    data: Path
+    out: Path
+    macs: float | None
+    sparsity: float | None
+    pattern: str | None
+    method: str
+    steps: int | None
+    lr: float | None
+    batch_size: int | None
+    max_length: int
+    device: str | None
+    int8: bool
+
+    @property
+    def shrinks(self) -> bool:
+        return (self.pattern or "channel" * bool(self.macs)) in ("channel", "head")
+
+    def build_method(self) -> Any:
+        goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
+        if self.shrinks:  # A config describes only layers that are alike.
+            goal |= {"pattern": self.pattern or "channel", "allocation": "uniform"}
+            goal |= {} if self.pattern == "head" else {"round_to": 16}
+        return resolve_name(FOR_COMPRESS[self.method])(**goal)
+
+
+def compress_to_folder(request: Request) -> None:
+    out = request.out.expanduser().resolve()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise SetupError(f"{request.out} is in the way. Move it, or choose another --out.")
+    work = out.with_name(f".{out.name}.partial")
+    with as_setup_error(), hub.without_progress_bars():
+        method = request.build_method()
+        dense = hub.load_model(request.model).to(_device(request.device))
+        preprocessor = hub.load_preprocessor(request.model, dense)
+        files, most = hub.embedder_files(request.model), _MOST_BATCHES[request.shrinks]
+        sizes = request.batch_size, request.max_length, request.steps or most
+        batches, held = read_batches(request.data.expanduser(), dense, preprocessor, *sizes)
+        if request.shrinks:
+            _rehearse(dense, batches[0], method)
+        forms = {"dense": Form.in_torch(dense), **_int8_rival(dense, held[0], request.int8)}
+        work.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(work / "lock").acquire(timeout=0)
+        except Timeout:
+            raise SetupError(f"Another pdp compress is writing {request.out}.") from None
+        with lock:
+            say("If this is interrupted, the same command goes on where it stopped.")
+            small = compress(
+                dense, batches, method, steps=request.steps, lr=request.lr, resume=work
+            )
+            shutil.rmtree(folder := work / "model", ignore_errors=True)
+            hub.write_folder(folder, [small, preprocessor], files)
+            small = hub.load_model(str(folder)).to(dense.device)  # What the user will get.
+            forms |= {"bfloat16": Form.in_bfloat16(dense), "pruned": Form.in_torch(small)}
+            if request.int8:
+                (folder / INT8_FILE).write_bytes(content := int8_file(small, held[0]))
+                forms["pruned, int8 (ONNX)"] = Form.in_onnx(content)
+            folder.replace(out)
+        shutil.rmtree(work)
+    say(f"Wrote {request.out}.")
+    plain_console().print(compare(dense, forms, held).for_terminal())
+    count = sum(len(batch[dense.main_input_name]) for batch in held)
+    say(
+        f"Against the dense model on {count} inputs that were held back. {_closing(request, dense)}"
+    )
+
+
+def _device(name: str | None) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise SetupError(f"There is no device {name} ({error}). Give cpu or cuda.") from error
+
+
+def _rehearse(dense: Any, batch: Batch, method: Any) -> None:
+    """One step shows whether the shrunk model will load."""
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        compress(dense, [batch], method, steps=1, progress=False)
+    if any("No config can describe" in str(warning.message) for warning in heard):
+        raise SetupError(
+            f"No config can describe a shrunk {type(dense).__name__}, so its folder would not "
+            "load. Use --sparsity or --pattern 2:4, or call pdp_lightning.compress in Python and "
+            "export the result to ONNX."
+        )
+
+
+def _int8_rival(dense: Any, example: Batch, is_needed: bool) -> dict[str, Form]:
+    """It also shows, before the work, whether --int8 can be done."""
+    try:
+        return {"int8 (ONNX)": Form.in_onnx(int8_file(dense, example))}
+    except (ValueError, ModuleNotFoundError) as error:
+        if is_needed:
+            raise
+        say(f"int8 is left out of the comparison: {str(error).splitlines()[0]}")
+        return {}
+
+
+def _closing(request: Request, dense: Any) -> str:
+    place = f"Timed on {dense.device.type}" + ", and ONNX on the CPU" * (dense.device.type != "cpu")
+    if request.shrinks:
+        return f"{place}."
+    return (
+        f"{place}. Zeros take as much space and time as other weights do here. `pdp export` "
+        "stores them in a smaller file, and --macs gives a faster model."
+    )
