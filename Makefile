@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples gpu-check results speed stops survey tables test test-oldest lint
+.PHONY: compare bench examples finished gpu-check results speed stops survey tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -36,6 +36,11 @@ speed: $(VENV)/installed
 
 stops: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.stops experiments/published/stops.json $(ARGS)
+	$(MAKE) tables
+
+# Goes on where it stopped. ARGS names the data folder, and perhaps some of the models.
+finished: $(VENV)/installed
+	$(BIN)/python -m pdp_lightning.experiments.studies.finished experiments/published/finished.json $(ARGS)
 	$(MAKE) tables
 
 survey: .venv-examples/installed

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 
-from pdp_lightning import PDP, PDPCallback, Pruner
+from pdp_lightning import PDP, PDPCallback, Pruner, count_macs
 from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.trials import expand
 from tests.hosts.test_hugging_face import DATA, TARGET, bert, saved
@@ -56,6 +56,13 @@ def test_examples(page):
 def test_the_hugging_face_example():
     documented("fine_tune", "hosts")(bert(), hugging_face_trainer().args, DATA)
     assert zeros(saved("pruned")) == TARGET
+
+
+def test_the_example_for_finished_models():
+    inputs = [batch[0] for batch in loader()]
+    sparse, faster = documented("make_smaller", "compress")(model := Net().net, inputs)
+    assert zeros(sparse) == 630
+    assert count_macs(faster, inputs[0]) <= count_macs(model, inputs[0]) / 2
 
 
 def test_the_loop_that_stops_early():

@@ -183,6 +183,23 @@ def _landing(found: Any) -> str:
     return _markdown(["asked to stop at step", "further steps", "test accuracy %"], rows)
 
 
+def _finished(found: Any) -> str:
+    """A table for each model, as each has its own scores."""
+    tables = []
+    for model, ways in found.items():
+        names = list(ways["dense"]["scores"])
+        rows = (
+            [
+                *(model, way),
+                *(f"{row['scores'][name]:.{_DIGITS.get(name, 1)}f}" for name in names),
+                f"{row['cpu_seconds'] / 60:.0f}",
+            ]
+            for way, row in ways.items()
+        )
+        tables.append(_markdown(["model", "method", *names, "CPU minutes"], rows))
+    return "\n".join(tables)
+
+
 def _spread(values: Sequence[float], factor: float, digits: int) -> str:
     scaled = factor * np.array(values)
     return f"{scaled.mean():.{digits}f} ± {scaled.std(ddof=1):.{digits}f}"
@@ -198,12 +215,14 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 _STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
+_DIGITS = {"cosine": 3}
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),
     "speed": ("speed.json", _speed),
     "patience": ("stops.json", _patience),
     "landing": ("stops.json", _landing),
+    "finished": ("finished.json", _finished),
 }
 _KINDS: dict[str, Callable[..., str]] = {
     "details": _details,

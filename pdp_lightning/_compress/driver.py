@@ -39,7 +39,9 @@ Model = TypeVar("Model", bound=nn.Module)
 BLOCK_STEPS, MODEL_STEPS = 128, 512
 # Times a layer's root mean square, and times the share that is pruned to the power of 1.5. The
 # weights that go have about that share of a layer's norm, which is how far the others must move.
-_BLOCK_LR, _MODEL_LR = 0.05, 0.025
+_RELATIVE_LR = 0.05
+# Channels gain more from the steps in their final shape than from a slow choice.
+_BRIEF = {"ramp": 0.05, "anneal": 0.1}
 
 
 def compress(
@@ -158,13 +160,14 @@ class _Job:
     ) -> Iterator[float]:
         method = stage.method(self._method)
         pruned = 1 - method.macs if method.macs else self._method.resolved().sparsity or 0.5
-        relative_lr = (_MODEL_LR if self._is_whole else _BLOCK_LR) * pruned**1.5
-        optimizer = make_optimizer(module, stage.layers, self._lr, relative_lr)
+        optimizer = make_optimizer(module, stage.layers, self._lr, _RELATIVE_LR * pruned**1.5)
         if (method.warmup, method.ramp) == (None, None) and self._can_start_at_once(stage):
             method = method.replaced(ramp=0)
             if not saved:
                 start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
                 prune_at_once(start.resolved(), module, inputs, stage.zeros)
+        elif isinstance(method.unit, Channel):
+            method = method.replaced(**{n: x for n, x in _BRIEF.items() if n in method.left_out})
         method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
         folder = partial(str, self._record) if self._record else None
         host = Host(Clock(None, None, self._steps), False, folder=folder, expects_zeros=True)

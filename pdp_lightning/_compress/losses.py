@@ -14,6 +14,8 @@ from torch.overrides import BaseTorchFunctionMode
 from pdp_lightning._channels.outputs import tensors_in
 from pdp_lightning._compress.blocks import Call
 
+_POOLED_WEIGHT = 3
+
 
 class Padding:
     """Read from the arguments that have the names which torch and Hugging Face give to masks."""
@@ -33,13 +35,24 @@ class Padding:
 
     def rows(self, tokens: Tensor, place: str) -> Tensor:
         """A row for each real token. `place` names the module, which may be in a decoder."""
+        real = self._mask(tokens, place)
+        return tokens.flatten(0, -2) if real is None else tokens.flatten(0, -2)[real.flatten()]
+
+    def pooled(self, tokens: Tensor, place: str) -> Tensor:
+        """The sum of each example's real tokens, which is what an embedder's users take."""
+        if (real := self._mask(tokens, place)) is not None:
+            tokens = tokens.where(real[..., None], 0)
+        return tokens.sum(int(self._is_batch_first))
+
+    def _mask(self, tokens: Tensor, place: str) -> Tensor | None:
         in_decoder = "decoder" in place
-        names = sorted(self._real, key=lambda n: n.startswith(("decoder", "tgt")) != in_decoder)
-        for name in names:
+        for name in sorted(
+            self._real, key=lambda n: n.startswith(("decoder", "tgt")) != in_decoder
+        ):
             real = self._real[name] if self._is_batch_first else self._real[name].T
             if tokens.shape[:-1] in (real.shape, (real.numel(),)):
-                return tokens.flatten(0, -2)[real.flatten()]
-        return tokens.flatten(0, -2)
+                return real
+        return None
 
 
 def error(found: object, wanted: object, padding: Padding, place: str) -> Tensor:
@@ -71,7 +84,7 @@ def error(found: object, wanted: object, padding: Padding, place: str) -> Tensor
 def model_error(
     student: nn.Module, teacher: nn.Module, blocks: Sequence[str], batch: Call, padding: Padding
 ) -> Tensor:
-    """Of the outputs, and of the tokens after each block, whose width pruning leaves alone."""
+    """Of the outputs, their pooled form, and the tokens after each block, whose width stays."""
     found, states = _with_states(student, blocks, batch)
     with torch.no_grad():
         wanted, targets = _with_states(teacher, blocks, batch)
@@ -81,7 +94,12 @@ def model_error(
         if path in states and path in targets and states[path].requires_grad
     ]
     last = next(reversed(states), "")
-    return error(found, wanted, padding, last) + sum(inner) / max(len(inner), 1)
+    total = error(found, wanted, padding, last) + sum(inner) / max(len(inner), 1)
+    ours, theirs = next(tensors_in(found)), next(tensors_in(wanted))
+    if ours.ndim == 3 and ours.requires_grad:
+        sums = padding.pooled(ours, last), padding.pooled(theirs, last)
+        total = total + _POOLED_WEIGHT * error(*sums, padding, last)
+    return total
 
 
 def _with_states(

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 from pdp_lightning import PDP, PDPCallback, Pruner, has_pattern
 from pdp_lightning.hf import PruningCallback
 from tests.hosts import test_hugging_face as hugging_face
+from tests.released.test_checkpoints import SECOND
 from tests.support import reference
 from tests.support.training import (
     Net,
@@ -23,6 +24,7 @@ from tests.support.training import (
     assert_same,
     by_state,
     fit,
+    load,
     loader,
     mlp,
     sgd,
@@ -212,3 +214,25 @@ def test_what_cannot_be_merged_is_refused_and_left_alone(build, options, message
     with pytest.raises(ValueError, match=message):
         train(PDPCallback(0.8, **options), model)
     assert_same(model, before)
+
+
+def test_the_adapters_can_be_asked_for_by_name():
+    model = train(PDPCallback(0.5, include="*lora_*"), Net(adapted, adamw))
+    assert sorted({name.split(".")[4] for name in model.pruner.masks()}) == ["lora_A", "lora_B"]
+
+
+def test_a_run_of_e09f558_that_pruned_loras_adapters_goes_on_with_those():
+    saved, model = load(SECOND / "lora.pt"), lora_net()
+    pruner = Pruner(
+        model, optimizer := model.configure_optimizers(), PDP(0.5, score="magnitude"), 16
+    )
+    for part, state in zip((model, optimizer, pruner), saved["middle"], strict=True):
+        part.load_state_dict(state)
+    for batch in loader(dtype=torch.float64):
+        optimizer.zero_grad()
+        pruner.before_forward()
+        model.loss(batch).backward()
+        pruner.before_step()
+        optimizer.step()
+        pruner.after_step()
+    assert_same({name: model.state_dict()[name] for name in saved["end"]}, saved["end"], 1e-8)
