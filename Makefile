@@ -45,6 +45,7 @@ finished: $(VENV)/installed
 
 survey: .venv-examples/installed
 	cd .venv-examples && bin/python -m pdp_lightning.experiments.studies.survey ../experiments/published/survey.json
+	cd .venv-examples && bin/python -m pdp_lightning.experiments.studies.families ../experiments/published/families.json
 	$(MAKE) tables
 
 tables: $(VENV)/installed

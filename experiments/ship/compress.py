@@ -48,7 +48,6 @@ class Request:
         goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
         if self.shrinks:  # A config describes only layers that are alike.
             goal |= {"pattern": self.pattern or "channel", "allocation": "uniform"}
-            goal |= {} if self.pattern == "head" else {"round_to": 16}
         return resolve_name(FOR_COMPRESS[self.method])(**goal)
 
 

@@ -127,6 +127,15 @@ def _survey(found: Any) -> str:
     return f"torch {found['torch']}, {found['threads']} threads.\n\n{_markdown(headers, rows)}"
 
 
+def _families(found: Any) -> str:
+    """A row for each outcome."""
+    ends = defaultdict(list)
+    for name, row in found["families"].items():
+        ends[row["end"]].append(re.sub(r"(For|LMHead|MT|Model).*", "", name))
+    rows = ([end, ", ".join(names)] for end, names in ends.items())
+    return f"transformers {found['transformers']}.\n\n{_markdown(['result', 'model'], rows)}"
+
+
 def _speed(found: Any) -> str:
     """A row for each way and budget, over the seeds."""
     cells = defaultdict(list)
@@ -219,6 +228,7 @@ _DIGITS = {"cosine": 3}
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),
+    "families": ("families.json", _families),
     "speed": ("speed.json", _speed),
     "patience": ("stops.json", _patience),
     "landing": ("stops.json", _landing),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -16,7 +16,9 @@ from pdp_lightning._channels.ties import Cost, Slices, Tie, Wiring
 from pdp_lightning._weights.blocks import Array
 
 
-def find_wiring(subject: Subject, needs_costs: bool = False) -> Wiring:
+def find_wiring(
+    subject: Subject, needs_costs: bool = False, frozen: Collection[str] = ()
+) -> Wiring:
     """Over all of the subject's modes. The costs are those of the first.
 
     If both modes run the same products, the subject is left with one, which saves dry runs.
@@ -33,7 +35,8 @@ def find_wiring(subject: Subject, needs_costs: bool = False) -> Wiring:
     graph = _Graph(recorder)
     wiring = graph.wiring()
     # A loss or a teacher is no part of what is delivered.
-    nodes = [node for node, inside in counted or () if inside] or [n for n, _ in counted or ()]
+    nodes = [node for node, inside in counted or () if inside]
+    nodes = nodes or _without_teachers([node for node, _ in counted or ()], frozen)
     totals: Counter[tuple] = Counter()
     for node in nodes:
         totals[node.weight, tuple(map(graph.shares, node.factors))] += node.macs
@@ -113,6 +116,16 @@ class _Graph:
 
     def _units(self, labels: Tensor) -> Array:
         return self._unit_of[labels.flatten().numpy()]
+
+
+def _without_teachers(products: list[Node], frozen: Collection[str]) -> list[Node]:
+    """A teacher's products neither feed one that trains, nor follow from one."""
+    training = {x for x in products if x.weight and x.weight not in frozen and x.has_gradients}
+    feeding, fed = set(_with_ancestors(training)), set(training)
+    for node in sorted(_with_ancestors(products), key=lambda node: node.number):
+        if fed.intersection(node.parents):
+            fed.add(node)
+    return [node for node in products if node in feeding or node in fed] or products
 
 
 def _with_ancestors(nodes: Iterable[Node]) -> Sequence[Node]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,9 @@ class Node:
     factors: list[Tensor] = field(default_factory=list)
     """The work is proportional to the share that is kept of each of these sets of labels."""
     macs: int = 0
+    has_gradients: bool = field(default_factory=torch.is_grad_enabled)
+    number: int = field(default_factory=count().__next__)
+    """Rises in the order of the operations."""
 
     def join(self, first: Tensor, second: Tensor) -> None:
         self.pairs.append(torch.stack(torch.broadcast_tensors(first, second)).flatten(1))

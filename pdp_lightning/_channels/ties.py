@@ -54,6 +54,10 @@ class Request(NamedTuple):
     channels: bool
     heads: bool
     budget: bool
+    """Whether channels or heads are chosen by their cost."""
+    counts: bool
+    """Whether it needs the costs."""
+    is_even: bool
 
 
 @dataclass

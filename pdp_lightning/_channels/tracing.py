@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
@@ -10,20 +12,25 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from pdp_lightning._channels.configs import is_incidental, storable_widths
+from pdp_lightning._channels.configs import fit_configs, has_config, incidental, storable_widths
 from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.operations import Uncountable
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.surgery import Anatomy
 from pdp_lightning._channels.ties import Request, Tie, Wiring
-from pdp_lightning._weights.layers import is_linear
+from pdp_lightning._warn import warn
+from pdp_lightning._weights.layers import is_linear, plain_name
 from pdp_lightning._weights.shards import is_sharded
 
 # An odd share, so that channels which only seem independent do not pass by symmetry.
 _TRIED_SHARE = 0.37
 # A trial copies its ties' weights: at most this share of the model's, unless they are few.
 _COPIED_SHARE, _FEW_BYTES = 1 / 4, 2**27
+EVEN_SHAPES = (
+    "A config needs equal feed-forward widths, and all heads or else head_dim and equal heads. "
+    'With macs=, allocation="uniform" gives those.'
+)
 
 
 def trace_forward(model: nn.Module, example_input: object, request: Request) -> Wiring:
@@ -51,9 +58,10 @@ def trace(
             f"{request.argument} does not support FSDP2, as a sharded model cannot be "
             f"traced. Use DDP, or {advice}."
         )
+    frozen = {plain_name(name) for name, x in model.named_parameters() if not x.requires_grad}
     with torch.inference_mode(False):
         try:
-            wiring = find_wiring(subject := copy_to_trace().prepared(), request.budget)
+            wiring = find_wiring(subject := copy_to_trace().prepared(), request.counts, frozen)
         except Uncountable:
             raise
         except Exception as error:
@@ -63,14 +71,16 @@ def trace(
                 f"failed: {type(error).__name__}: {error}. Make both possible, or {advice}."
             ) from error
         anatomy = Anatomy(subject.model)
+        spared = incidental(anatomy, wiring.ties) if request.budget else []
         for tie in list(wiring.ties):
             if tie.is_heads and not request.heads:
                 wiring.reject(tie, 'its channels are heads, which macs= or pattern="head" prunes')
             elif not (tie.is_heads or request.channels):
                 wiring.reject(tie, Wiring.NO_HEADS)
-            elif request.budget and is_incidental(anatomy, tie):
+            elif tie in spared:
                 wiring.reject(tie, "no Hugging Face config could describe it with fewer channels")
         _verify(subject, wiring, may_empty=request.budget)
+        _check_configs(anatomy, wiring, request)
     return wiring
 
 
@@ -102,6 +112,29 @@ def _verify(subject: Subject, wiring: Wiring, may_empty: bool) -> None:
     ]
 
 
+def _check_configs(anatomy: Anatomy, wiring: Wiring, request: Request) -> None:
+    """`shrink` would find out only after the training."""
+
+    def can_describe(ties: list[Tie]) -> bool:
+        kept = [(x.storable or [])[:1] * request.budget or [max(1, x.width // 2)] for x in ties]
+        removal = [(x, np.arange(x.width) >= n) for x, [n] in zip(ties, kept, strict=True)]
+        return all(fit_configs(anatomy, [own for own in removal if own[1].any()])[1].values())
+
+    ties = [tie for tie in wiring.ties if has_config(anatomy, tie)]
+    if not ties or (request.is_even and can_describe(ties)):
+        return
+    if request.is_even and request.budget and can_describe([x for x in ties if not x.is_heads]):
+        wiring.ties = [
+            tie._replace(storable=[tie.width]) if tie.is_heads and tie in ties else tie
+            for tie in wiring.ties
+        ]
+    else:
+        warn(
+            "No config can describe the model once it is shrunk, so save_pretrained will refuse "
+            f"it. It can be stored with save_sparse, torch.export or ONNX. {EVEN_SHAPES}"
+        )
+
+
 def _failures(subject: Subject, ties: Sequence[Tie], share: float) -> Iterator[tuple[Tie, str]]:
     """The ties that cannot lose this share of their channels. Many can pass in one trial."""
     if not ties:
@@ -122,7 +155,12 @@ def _failures(subject: Subject, ties: Sequence[Tie], share: float) -> Iterator[t
 
 def _trial(subject: Subject, anatomy: Anatomy, ties: Sequence[Tie], share: float) -> str | None:
     order = np.random.default_rng(0).permutation
-    removal = [(tie, order(tie.width) < max(1, int(share * tie.width))) for tie in ties]
+    removal, seen = [], Counter[str]()
+    for tie in ties:  # Alike layers lose unequal numbers, as they may in the run.
+        seen[kind := re.sub(r"\d+", "", tie.name)] += 1
+        count = max(1, int(share * tie.width))
+        count += seen[kind] % 2 == 0 and count + 1 < tie.width
+        removal.append((tie, order(tie.width) < count))
     for training in subject.modes:
         with anatomy.trying(anatomy.zeroed(removal)):
             expected = subject.observe(training)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from torch import nn
@@ -89,6 +90,10 @@ class Roster:
         self.stop_watching()
         self.on_trial = False
         self.without_gradient -= {layer.name for layer in self.idle}  # Such as frozen ones.
+        if self.wiring:  # As under LayerDrop: it is counted, and others of its kind have learned.
+            learning = {_kind(x.name) for x in layers if x.name not in self.without_gradient}
+            counted = (cost.weight for cost in self.wiring.costs if cost.weight)
+            self.without_gradient -= {name for name in counted if _kind(name) in learning}
         misjudged = any(
             self._axes.get(x.name, x.custom_axis) != x.custom_axis for x in self._custom_layers()
         )
@@ -165,6 +170,10 @@ class Roster:
                 inventory.skipped |= {x: "not in `allocation`" for x in everyone if x not in named}
         self.inventory = inventory
         self._structure = Structure(self._model)
+
+
+def _kind(name: str) -> str:
+    return re.sub(r"\d+(?=\.\D.*\.)", "", name)
 
 
 def listed(reasons: Mapping[Layer, str]) -> str:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from pdp_lightning._channels.configs import fit_configs
+from pdp_lightning._channels.configs import apply, fit_configs
 from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Wiring
-from pdp_lightning._channels.tracing import can_be_emptied, twin_of
+from pdp_lightning._channels.tracing import EVEN_SHAPES, can_be_emptied, twin_of
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
 
@@ -39,9 +40,10 @@ def shrink(model: Model, example_input: Any) -> Model:
         small.requires_grad_(False)
         (expected := subject.observe()).raise_error()
         anatomy = Anatomy(small)
-        removal = _removal(small, find_wiring(twin_of(small, example_input).prepared()))
+        wiring = find_wiring(twin_of(small, example_input).prepared())
+        removal = _removal(small, wiring)
         _spare_last_channels(subject, expected, removal)
-        removal, undescribed = fit_configs(anatomy, removal)
+        removal, changes = fit_configs(anatomy, removal)
         anatomy.replace(anatomy.without(removal))
         if difference := subject.difference(expected, subject.observe()):
             raise ValueError(
@@ -53,13 +55,13 @@ def shrink(model: Model, example_input: Any) -> Model:
             small.get_parameter(name).requires_grad_()
     for module, training in modes.items():
         module.training = training
-    if undescribed:
-        warn(
-            f"No config can describe the shrunk {undescribed[0]}, so from_pretrained will not load "
-            "it. Use save_sparse with load_shrunk, torch.export or ONNX. A config needs equal "
-            "feed-forward widths, and all heads or else head_dim and equal heads. With macs=, "
-            'allocation="uniform" gives those.'
-        )
+    _warn_of_unreached(small, wiring, removal)
+    for owner, own in changes.items():
+        if own:
+            apply(owner.config, own)
+        else:
+            warn(_undescribed(owner))
+            owner.save_pretrained = partial(_refuse_to_save, owner)
     return small
 
 
@@ -82,6 +84,37 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     anatomy.replace({name: whole[name].new_empty(state_dict[name].shape) for name in resized})
     model.load_state_dict(state_dict)
     return model
+
+
+def _undescribed(model: nn.Module) -> str:
+    return (
+        f"No config can describe the shrunk {type(model).__name__}, so from_pretrained will not "
+        f"load it. Use save_sparse with load_shrunk, torch.export or ONNX. {EVEN_SHAPES}"
+    )
+
+
+def _refuse_to_save(model: nn.Module, *_: object, **__: object) -> None:
+    raise ValueError(f"Nothing was saved. {_undescribed(model)}")
+
+
+def _warn_of_unreached(model: nn.Module, wiring: Wiring, removal: Removal) -> None:
+    """Such as a head that only `training_step` calls. Its width is all that gives it away."""
+    anatomy = Anatomy(model)
+    reached = {id(anatomy[cost.weight]) for cost in wiring.costs if cost.weight}
+    widths = {len(part.channels) for tie, _ in removal for part in tie.readers}
+    modules: dict[str, Any] = dict(model.named_modules())
+    names = [
+        name
+        for name, module in modules.items()
+        if has_matrix(module) and id(module.weight) not in reached
+        if module.weight.shape[input_axis(module)] in widths
+    ]
+    if names:
+        warn(
+            f"forward did not call {', '.join(names[:8])} on the example, so these layers keep "
+            "their width, and will fail if they read channels that were removed. If you need "
+            "them, let forward call them, and shrink again."
+        )
 
 
 def _removal(model: nn.Module, wiring: Wiring) -> Removal:

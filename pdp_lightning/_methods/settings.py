@@ -45,7 +45,8 @@ class Settings:
         macs: In place of `sparsity`, the share of the multiply-accumulates that the model keeps.
         pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
             and implies the sparsity; "4x4" is blocks of outputs by inputs; "channel"; or "head".
-        round_to: With "channel", each layer keeps a multiple of this many.
+        round_to: With "channel", each layer keeps a multiple of this many. By default 1, or
+            under a budget up to 16, which suits the kernels.
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
@@ -62,7 +63,7 @@ class Settings:
     _: KW_ONLY
     macs: float | None = added(None, before=None)
     pattern: PatternSpec = None
-    round_to: int = 1
+    round_to: int | None = None
     allocation: AllocationSpec | None = None
     warmup: Duration | None = None
     ramp: Duration | None = None
@@ -135,11 +136,12 @@ class Settings:
 
     @property
     def tracing(self) -> Request | None:
-        budget = self.macs is not None
+        budget, is_even = self.macs is not None, self.allocation == "uniform"
         if not isinstance(self.unit, Channel):
-            return Request("macs=", False, False, False) if budget else None
+            return Request("macs=", False, False, False, True, is_even) if budget else None
         only_heads = isinstance(self.unit, Head)
-        return Request(f'pattern="{self.unit}"', not only_heads, only_heads or budget, budget)
+        units = not only_heads, only_heads or budget
+        return Request(f'pattern="{self.unit}"', *units, budget, budget, is_even)
 
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0, self.shares)
@@ -220,6 +222,9 @@ class Settings:
                 )
         if isinstance(unit, Channel) and self.allocation == "erk":
             raise ValueError('allocation="erk" is not defined for channels. Use "uniform".')
+        if self.round_to is None:
+            self.round_to = None if isinstance(unit, Channel) and self.macs else 1
+            return
         if not (type(self.round_to) is int and self.round_to > 0):
             raise ValueError(f"round_to must be a whole number, such as 8, not {self.round_to!r}.")
         if self.round_to > 1 and not isinstance(unit, Channel):

@@ -18,6 +18,8 @@ from pdp_lightning._weights.blocks import Array
 # Of the budget. The aim leaves room for inputs of other lengths than the traced ones.
 _AIM, LOWEST = 0.98, 0.9
 _STEPS = 512  # A layer of weights or blocks has this many equal ones, and as many that shrink.
+# Kernels are fastest on multiples of 16. Narrow layers need finer steps, and so do last channels.
+_MULTIPLES, _LEAST_STOPS = (16, 8, 4, 2, 1), 16
 _ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices are iterated.
 
 
@@ -39,7 +41,7 @@ class Budget(Allocation):
         demand: Demand,
         pools: Sequence[Pool],
         held: Array,
-        round_to: int,
+        round_to: int | None,
         uniform: bool,
         scores: Callable[[], list[Array]],
         signed: bool,
@@ -171,7 +173,7 @@ class Budget(Allocation):
         return self._all_stops[self._first_stop + taken][self._leader]
 
 
-def _stops(pool: Pool, held: int, round_to: int, uniform: bool) -> Array:
+def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool) -> Array:
     """The counts that a pool can have pruned, rising from `held`."""
     if not (tie := pool.tie):
         kept = np.geomspace(1, max(1, pool.size - held), _STEPS).astype(int)
@@ -179,6 +181,8 @@ def _stops(pool: Pool, held: int, round_to: int, uniform: bool) -> Array:
     elif uniform and tie.storable:
         kept = np.array(tie.storable)
     else:
-        multiple = 1 if tie.is_heads else round_to
-        kept = np.arange(0 if tie.optional and not uniform else multiple, pool.size, multiple)
+        fitting = [n for n in _MULTIPLES if n * _LEAST_STOPS <= pool.size]
+        multiples = [1] if tie.is_heads else [round_to] if round_to else fitting or [1]
+        kept = np.append(np.arange(0, pool.size, multiples[0]), np.array(multiples[1:], int))
+        kept = kept if tie.optional and not uniform else kept[kept > 0]
     return np.unique(np.maximum(held, pool.size - np.append(kept, pool.size)))

@@ -55,7 +55,7 @@ class Chooser:
         self._ranked: Sequence[Block] = storage.blocks
 
     def allocate(
-        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int | None, held: Array
     ) -> None:
         """Plan the run towards a sparsity or a budget, given each layer's held zeros."""
         if isinstance(goal, Demand):
@@ -63,7 +63,7 @@ class Chooser:
             self.allocation: Allocation = Budget(goal, self.pools, held, round_to, *ranking)
             self.target = 1 - goal.macs
             return
-        self.allocation = Allocation(spec, goal, self.pools, held, round_to)
+        self.allocation = Allocation(spec, goal, self.pools, held, round_to or 1)
         # Rounding the count must not lift a target of 95% over 0.95.
         self.target = (self.allocation.total - 1) / int(self.allocation.sizes.sum())
 

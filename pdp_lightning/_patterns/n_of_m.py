@@ -55,7 +55,7 @@ class NOfMChooser(Chooser):
         self._stretches: dict[Block, list[_Stretch]] = {}
 
     def allocate(
-        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int | None, held: Array
     ) -> None:
         # Held zeros are the faintest of their groups.
         super().allocate(spec, goal, round_to, np.zeros_like(held))

@@ -34,7 +34,7 @@ class UnitChooser(Chooser, ABC):
         self._pool_of = np.arange(len(storage.matrices))
 
     def allocate(
-        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int, held: Array
+        self, spec: AllocationSpec, goal: float | Demand | None, round_to: int | None, held: Array
     ) -> None:
         """A unit is held if all its weights are."""
         storage, counts = self.storage, np.zeros(len(self.pools), np.int64)

@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from pdp_lightning import PDPCallback, load_shrunk, load_sparse, save_sparse, sh
 from tests.patterns.networks import at_one_stroke, dead, operations, randomized
 from tests.support.training import Net, fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
+pytestmark = pytest.mark.filterwarnings("ignore:No config can describe", "error:forward did not")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 20}
 SIZES |= {"num_attention_heads": 8, "initializer_range": 0.2}
 TEXT = {"input_ids": torch.arange(3, 17).view(2, 7)}
@@ -140,11 +141,19 @@ def test_from_pretrained_loads_equal_widths(name, goal):
         assert (loaded.config.num_attention_heads < 8) == (name in ("llama", "qwen3"))
 
 
-def test_other_shapes_say_what_loads_them():
+@pytest.mark.parametrize(
+    "goal", [{"sparsity": 0.5, "pattern": "head"}, {"macs": 0.45, "pattern": "channel"}]
+)
+def test_other_shapes_are_announced_and_leave_no_folder_that_fails_to_load(goal):
     model, inputs = build("bert")
+    with pytest.warns(UserWarning, match="once it is shrunk, so save_pretrained will refuse"):
+        at_one_stroke(model, inputs, **goal)
     with pytest.warns(UserWarning, match="from_pretrained will not load it. Use save_sparse"):
-        small = shrink(at_one_stroke(model, inputs, sparsity=0.5, pattern="head"), inputs)
+        small = shrink(model, inputs)
     assert small.config.to_dict() == model.config.to_dict()
+    with pytest.raises(ValueError, match="Nothing was saved"):
+        small.save_pretrained("small")
+    assert not Path("small").exists()
 
 
 class Translator(nn.Module):
