@@ -5,12 +5,14 @@ import re
 
 import pytest
 import torch
+import transformers as hf
 import wandb
 from lightning.pytorch.loggers import CSVLogger, WandbLogger
 from torch import nn
 
 from pdp_lightning import PDPCallback
 from pdp_lightning.baselines import RandomCallback
+from tests.patterns.test_heads import MODELS
 from tests.support import wandb_runs
 from tests.support.training import (
     Net,
@@ -117,3 +119,18 @@ def test_tables_fold_repeated_layers(capsys):
 def test_silent_when_the_trainer_is(capsys):
     fit(PDPCallback(0.5))
     assert capsys.readouterr().out == ""
+
+
+def test_the_plan_of_a_deep_transformer_fits_a_screen(capsys):
+    config = hf.BertConfig(**MODELS["bert"][1] | {"num_hidden_layers": 6})
+
+    class Encoder(Net):
+        def training_step(self, batch, batch_idx):
+            return self.net(batch[1][None]).logits.sum()
+
+    model = Encoder(lambda: hf.BertForSequenceClassification(config))
+    fit(PDPCallback(0.5, pattern="channel"), model=model, max_steps=2, enable_progress_bar=True)
+    plan = capsys.readouterr().out.partition("Target")[0].partition("plan")[2]
+    assert len(plan.splitlines()) < 40
+    words = {word for name, _ in model.named_parameters() for word in name.split(".")}
+    assert set(re.findall(r"^│ (\w+)[. ]", plan, re.MULTILINE)) <= words | {"and", "biases"}

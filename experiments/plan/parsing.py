@@ -14,6 +14,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.plan.recipe import BUNDLED, Recipe
 from pdp_lightning.experiments.plan.typed import items
+from pdp_lightning.experiments.plan.yaml_file import read_yaml
 
 # Text that is no sparsity goes on to the Recipe, whose error says how to write one.
 _LISTS: dict[str, Any] = {"methods": str, "sparsity": float | str, "seeds": int, "tune_seeds": int}
@@ -53,9 +54,7 @@ def _parser() -> ArgumentParser:
 def _read(parser: ArgumentParser, name: str) -> Namespace:
     path = BUNDLED / f"{name}.yaml" if name in _bundled() else Path(name).expanduser()
     try:
-        with path.open("rb") as file:
-            content = yaml.safe_load(file) or {}
-        if not isinstance(content, dict):
+        if not (isinstance(content := read_yaml(path), dict) and content):
             raise SetupError(f"{name} is no recipe. Write settings, such as `sparsity: [0.9]`.")
         for key in _LISTS.keys() & content.keys():
             content[key] = _listed(key, content[key])

@@ -133,7 +133,7 @@ class Result:
             return result
         except NewerFormat as error:
             raise SetupError(error) from None
-        except (ValueError, KeyError, TypeError) as error:
+        except (ValueError, KeyError, TypeError, RecursionError) as error:
             raise SetupError(
                 f"{path} is not a readable result ({error!r}). Remove it to repeat that run."
             ) from error

@@ -39,7 +39,8 @@ class Standings:
     def leaders(self) -> list[str]:
         """The best, and all that cannot be told from it."""
         level = {label for label, own in self.differences.items() if own.is_tie}
-        return [label for place, label in enumerate(self.order) if not place or label in level]
+        last = max((place for place, label in enumerate(self.order) if label in level), default=0)
+        return self.order[: last + 1]
 
 
 def rank(methods: Mapping[str, Sequence[Result]], split: str) -> Standings:
@@ -52,15 +53,33 @@ def rank(methods: Mapping[str, Sequence[Result]], split: str) -> Standings:
     fair = [label for label in scores if not any(run.misses_target for run in methods[label])]
     means = {label: np.mean(list(own.values())) for label, own in scores.items()}
     order = sorted(fair or scores, key=lambda label: -methods[label][0].sign * means[label])
-    differences = {}
-    for label in scores.keys() - order[:1]:
-        own, best = scores[label], scores[order[0]]
-        if paired := [own[seed] - best[seed] for seed in own if seed in best]:
-            differences[label] = Difference(len(paired), float(np.mean(paired)), _margin(paired))
+    if not order:
+        return Standings([], {})
+    best, differences = scores[order[0]], {}
+    paired = {x: [own[n] - best[n] for n in own if n in best] for x, own in scores.items()}
+
+    def difference(label: str, pool: list[str]) -> Difference:
+        margin = _margin([scores[own] for own in pool], seeds := len(paired[label]))
+        return Difference(seeds, float(np.mean(paired[label])), margin if seeds > 1 else None)
+
+    # From the worst up, so that the noise of a method that is far behind does not hide the others.
+    pool = [label for label in order if label == order[0] or len(paired[label]) > 1]
+    while len(pool) > 1 and not (worst := difference(pool[-1], pool)).is_tie:
+        differences[pool.pop()] = worst
+    for label in scores.keys() - differences.keys() - {order[0]}:
+        if paired[label]:
+            differences[label] = difference(label, pool if label in pool else [order[0], label])
     return Standings(order, differences)
 
 
-def _margin(paired: list[float]) -> float | None:
-    if len(paired) < 2:
+def _margin(pool: list[dict[int, float]], seeds: int) -> float | None:
+    """From the noise that is left once each method's and each seed's own level is taken out."""
+    runs = [(method, seed, x) for method, own in enumerate(pool) for seed, x in own.items()]
+    methods, own_seeds, scores = map(np.array, zip(*runs, strict=True))
+    design = np.hstack([x[:, None] == np.unique(x) for x in (methods, own_seeds)]).astype(float)
+    levels, _, fitted, _ = np.linalg.lstsq(design, scores, rcond=None)
+    if (freedom := len(scores) - fitted) < 1:
         return None
-    return float(stats.t.ppf((1 + CONFIDENCE) / 2, len(paired) - 1) * stats.sem(paired))
+    variance = np.square(scores - design @ levels).sum() / freedom
+    tail = (1 - CONFIDENCE) / 2 / (len(pool) - 1)  # Bonferroni's, for each rival of the best.
+    return float(stats.t.ppf(1 - tail, freedom) * math.sqrt(2 * variance / seeds))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import os
+import re
+import signal
 from contextlib import suppress
 from pathlib import Path
 from threading import Event, Lock
 from typing import Any
 
 import submitit
+from lightning.pytorch.callbacks import LambdaCallback
 
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.plan.factories import importing_from_here
@@ -18,7 +21,8 @@ from pdp_lightning.experiments.run.tracking import Tracker
 
 _DEFAULT_MINUTES = 24 * 60
 _MOST_TIMEOUTS = 30
-_ALIVE = ("PENDING", "CONFIGURING", "RUNNING", "SUSPENDED", "REQUEUED")
+# In any other state, such as SUSPENDED, PREEMPTED or COMPLETING, a job may yet go on.
+_ENDED = re.compile("BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_ME|TIMEOUT")
 _scheduler = Lock()  # submitit's jobs share one cache of SLURM's answers.
 
 
@@ -28,7 +32,7 @@ def run_on_cluster(trial: Trial, tracker: Tracker, stopping: Event) -> str | Non
         job = _earlier_job(trial) or _submit(trial, tracker)
     while not stopping.wait(0.5):
         with _scheduler:
-            if job.done():
+            if _has_ended(job):
                 break
     else:
         job.cancel(check=False)
@@ -45,11 +49,28 @@ def run_on_cluster(trial: Trial, tracker: Tracker, stopping: Event) -> str | Non
     return f"job {job.job_id} ended as {job.state}"
 
 
+def _has_ended(job: Any) -> bool:
+    if not isinstance(job, submitit.SlurmJob):
+        return job.done()
+    # `done` would take a state that submitit does not know, such as SUSPENDED, for the end.
+    return _has_reported(job) or bool(_ENDED.match(job.watcher.get_state(job.job_id)))
+
+
+def _has_reported(job: Any) -> bool:
+    return job.task(0).paths.result_pickle.exists()
+
+
 def _submit(trial: Trial, tracker: Tracker) -> Any:
     recipe = trial.recipe
+    if recipe.on_slurm and re.search(r"[%\x00-\x1f]", str(trial.log_dir.absolute())):
+        raise SetupError(
+            f"SLURM would read the % or the line break in {str(trial.log_dir.absolute())!r} as its "
+            "own. Choose another --out."
+        )
+    name = re.sub(r"[^\w@.-]", "_", trial.name)  # It goes into a shell script.
     nodes, devices = recipe.nodes, recipe.devices_per_node
     gpus = devices if recipe.trainer.accelerator in ("cuda", "gpu") else None
-    options = {"name": trial.name, "timeout_min": _DEFAULT_MINUTES, "gpus_per_node": gpus}
+    options = {"name": name, "timeout_min": _DEFAULT_MINUTES, "gpus_per_node": gpus}
     options |= recipe.cluster
     kind = str(options.pop("executor", "slurm"))
     # The local executor has one node, whose processes then stand for those of all.
@@ -78,7 +99,12 @@ def _earlier_job(trial: Trial) -> Any:
         return None
     tasks = range(recipe.nodes * recipe.devices_per_node)
     job: Any = submitit.SlurmJob(trial.log_dir, note.read_text(), tasks)
-    return job if job.get_info().get("State") in _ALIVE else None
+    if not (state := job.get_info().get("State")) and not _has_reported(job):
+        raise SetupError(
+            f"sacct does not say whether job {job.job_id} is still training {trial.name}. Try "
+            f"again later. If that job has ended, remove {note}."
+        )
+    return job if state and not _ENDED.match(state) else None
 
 
 class _Task(submitit.helpers.Checkpointable):
@@ -91,9 +117,21 @@ class _Task(submitit.helpers.Checkpointable):
         os.environ.update(NODE_RANK=str(node), LOCAL_RANK=str(place))
         try:
             with importing_from_here():
-                processes.carry_out(order, ranks=meeting.world_size)
+                processes.carry_out(order, _keeping_sigterm(), ranks=meeting.world_size)
         except Exception as error:
             # The first rank to fail has the cause. The others only miss that rank.
             with suppress(FileExistsError), failure.open("x", encoding="utf-8") as file:
                 file.write(f"{type(error).__name__}: {error}")
             raise
+
+
+def _keeping_sigterm() -> LambdaCallback:
+    """submitit ignores it, and waits for its own signal to requeue. Lightning would exit first."""
+    handler = signal.getsignal(signal.SIGTERM)
+
+    def restore(*_: object) -> None:
+        signal.signal(signal.SIGTERM, handler)
+
+    return LambdaCallback(
+        on_train_start=restore, on_validation_start=restore, on_test_start=restore
+    )

@@ -76,7 +76,7 @@ def order_for(trial: Trial, tracker: Tracker) -> str:
     return json.dumps(order, default=str)
 
 
-def carry_out(text: str, ranks: int | None = None) -> None:
+def carry_out(text: str, *callbacks: pl.Callback, ranks: int | None = None) -> None:
     """In a process of our own. `ranks` counts those that were started beside it, with it."""
     order = json.loads(text)
     recipe = order["trial"].pop("recipe")
@@ -87,7 +87,7 @@ def carry_out(text: str, ranks: int | None = None) -> None:
     if trial.id != order["id"]:
         raise SetupError("Your task's or method's file has changed. Run the command again.")
     with quiet_lightning():
-        run_trial(trial, Tracker(**order["tracker"]), may_launch=True, ranks=ranks)
+        run_trial(trial, Tracker(**order["tracker"]), *callbacks, may_launch=True, ranks=ranks)
 
 
 if __name__ == "__main__":

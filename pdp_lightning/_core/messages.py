@@ -20,7 +20,7 @@ from pdp_lightning._warn import is_first_rank
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.layers import Inventory, Layer
 
-_MAX_ROWS = 12
+_MAX_ROWS, _NAME_WIDTH = 12, 46
 
 
 def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool) -> None:
@@ -28,6 +28,8 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
     skipped = roster.idle | roster.unfit | inventory.skipped
     verdicts = dict.fromkeys(engine.layers, "pruned")
     verdicts |= {layer: f"skipped: {reason}" for layer, reason in skipped.items()}
+    if len(verdicts) > _MAX_ROWS:  # The place that a reason names differs from layer to layer.
+        verdicts = {x: re.sub(r"( in the \w+) \S+", r"\1", why) for x, why in verdicts.items()}
     table = _table(f"{_title(engine)}: plan", ["weights"], "pruning")
     for name, layers in _rows(list(verdicts), verdicts):
         verdict = verdicts[layers[0]]
@@ -126,16 +128,34 @@ def _rows(layers: Sequence[Layer], verdicts: dict[Layer, str]) -> list[tuple[str
     rows = defaultdict(list)
     for layer in layers:
         name = re.sub(r"\d+", "*", layer.name) if len(layers) > _MAX_ROWS else layer.name
-        rows[name, verdicts.get(layer)].append(layer)
-    return [
-        (f"{name} ({len(group)} layers)" if len(group) > 1 else group[0].name, group)
-        for (name, _), group in rows.items()
-    ]
+        verdict = verdicts.get(layer, "")
+        # A long reason is given once, for all of its layers.
+        is_shared = len(layers) > _MAX_ROWS and len(verdict) > _NAME_WIDTH
+        rows["" if is_shared else name, verdict].append(layer)
+    return [(_label(name, group), group) for (name, _), group in rows.items()]
+
+
+def _label(name: str, group: Sequence[Layer]) -> str:
+    if len(group) == 1:
+        return _wrapped(group[0].name)
+    if name:
+        return _wrapped(f"{name} ({len(group)} layers)")
+    return f"{_wrapped(group[0].name)}\nand {len(group) - 1} more"
+
+
+def _wrapped(name: str) -> str:
+    """Lines end after a dot, and not within a word."""
+    lines = [""]
+    for part in re.split(r"(?<=\.)", name):
+        lines += [""] * (len(lines[-1] + part) > _NAME_WIDTH and bool(lines[-1]))
+        lines[-1] += part
+    return "\n".join(lines)
 
 
 def _table(title: str, numbers: list[str], *words: str) -> Table:
     columns = [Column(header, justify="right", no_wrap=True) for header in numbers]
-    return Table(Column("layer", overflow="fold"), *columns, *words, title=title, box=box.ROUNDED)
+    texts = [Column(header, overflow="fold") for header in words]
+    return Table(Column("layer", no_wrap=True), *columns, *texts, title=title, box=box.ROUNDED)
 
 
 def _add(table: Table, *cells: str, dim: bool = False) -> None:

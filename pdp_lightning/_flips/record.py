@@ -19,6 +19,15 @@ from pdp_lightning.files import NewerFormat, check_version, write_atomically
 FORMAT = "pdp-lightning flips"
 VERSION = 1
 FILES = "flips-*.npz"
+MOST_BYTES = 500_000_000
+_DAMAGE = (
+    *(ValueError, KeyError, TypeError, AttributeError, EOFError, MemoryError, RecursionError),
+    *(zipfile.BadZipFile, zlib.error),
+)
+
+
+class _TooLarge(ValueError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,12 @@ class Record:
     def load(cls, path: Path) -> Record:
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
+                size = sum(entry.file_size for entry in content.zip.infolist())  # type: ignore[union-attr]
+                if size > MOST_BYTES:
+                    raise _TooLarge(
+                        f"{path} unpacks to {size:,} bytes, and a flip record can have "
+                        f"{MOST_BYTES:,} at most. Restore or remove it."
+                    )
                 arrays = dict(content)
             header = json.loads(arrays.pop("header").tobytes())
             if header.pop("format") != FORMAT:
@@ -109,9 +124,9 @@ class Record:
             check_version(path, header.pop("version"), VERSION)
             layers = [LayerMap(**layer) for layer in header.pop("layers")]
             return cls(**header, layers=layers, arrays=arrays)
-        except NewerFormat:
+        except (NewerFormat, _TooLarge):
             raise
-        except (ValueError, KeyError, TypeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        except _DAMAGE as error:
             raise ValueError(
                 f"{path} is damaged, or is not a flip record. Restore or remove it."
             ) from error

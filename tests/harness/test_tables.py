@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 from markdown_it import MarkdownIt
 from scipy import stats
@@ -38,16 +39,37 @@ def bold(own):
     return [label for label, cell in column(own, "acc %").items() if isinstance(cell, Bold)]
 
 
-def test_intervals_are_those_of_a_paired_t_test():
-    own = summary()
+def test_two_methods_get_a_paired_t_test():
     for label in ("steady", "noisy"):
+        own = summary({name: SCORES[name] for name in ("best", label)})
         low, high = stats.ttest_rel(SCORES[label], SCORES["best"]).confidence_interval()
         assert column(own, "vs best")[label] == f"{50 * (low + high):.2f} ± {50 * (high - low):.2f}"
-    assert bold(own) == ["best", "noisy"]
+        assert bold(own) == ["best", *["noisy"] * (label == "noisy")]
+
+
+def test_more_methods_share_their_noise_so_no_better_mean_is_marked_below_a_worse():
+    table = np.array(list(SCORES.values()))
+    residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    margin = 100 * stats.t.ppf(1 - 0.05 / 4, 4) * np.sqrt(2 * np.square(residuals).sum() / 4 / 3)
+    assert column(own := summary(), "vs best")["steady"] == f"-1.00 ± {margin:.2f}"
+    assert bold(own) == ["best", "steady", "noisy"]
     assert verdicts(own) == [
-        "At 90%, best leads with acc 80.00%, 1.00 points ahead of steady (95% interval 0.75 to "
-        "1.25). These seeds cannot tell it from noisy."
+        f"At 90%, best leads with acc 80.00%, 1.00 points ahead of steady (95% interval "
+        f"{1 - margin:.2f} to {1 + margin:.2f}). These seeds cannot tell it from steady, noisy."
     ]
+
+
+def test_a_noisy_method_far_behind_hides_no_difference():
+    own = summary({"best": SCORES["best"], "steady": SCORES["steady"], "chance": [0.1, 0.3, 0.2]})
+    assert bold(own) == ["best"]
+
+
+def test_equal_methods_are_seldom_told_apart():
+    draws = np.random.default_rng(0).normal(0.5, 0.01, (200, 6, 3))
+    told = [
+        len(summary(dict(zip("abcdef", x, strict=True))).standings[0.9].leaders) < 6 for x in draws
+    ]
+    assert np.mean(told) <= 0.1
 
 
 def test_lower_can_be_better_and_only_shared_seeds_are_paired():
@@ -69,7 +91,7 @@ def test_one_seed_cannot_tell():
 def test_a_method_that_diverged_or_missed_its_target_does_not_win():
     cheat = [result("cheat", seed, 0.99, sparsity=0.89) for seed in range(3)]
     own = summary({"nan": [float("nan"), 1, 1], **SCORES}, more=cheat)
-    assert bold(own) == ["best", "noisy"]
+    assert bold(own) == ["best", "steady", "noisy"]
     assert column(own, "acc %")["nan"] == "diverged"
     assert column(own, "sparsity %")["cheat"] == "89.00†"
     assert set(column(own, "MACs %").values()) == {""}
