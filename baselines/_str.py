@@ -79,7 +79,7 @@ class STR(LayerLearner):
 
     @property
     def targeted(self) -> bool:
-        has_target = (self.sparsity, self.macs) != (None, None) or isinstance(
+        has_target = (self.sparsity, self.budget) != (None, None) or isinstance(
             self.allocation, Mapping
         )
         return has_target or self.s_init is None

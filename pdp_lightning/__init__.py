@@ -6,6 +6,7 @@ from pdp_lightning._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from pdp_lightning._channels.operations import count_macs
+    from pdp_lightning._channels.timing import measure_speedup
     from pdp_lightning._compress.driver import compress
     from pdp_lightning._core.pruner import Pruner
     from pdp_lightning._export.graphs import save_onnx, save_program
@@ -24,6 +25,7 @@ else:
         __name__,
         {
             "_channels.operations": "count_macs",
+            "_channels.timing": "measure_speedup",
             "_compress.driver": "compress",
             "_core.pruner": "Pruner",
             "_export.graphs": "save_onnx save_program",
@@ -55,6 +57,7 @@ __all__ = [
     "has_pattern",
     "load_shrunk",
     "load_sparse",
+    "measure_speedup",
     "save_onnx",
     "save_program",
     "save_sparse",

@@ -2,6 +2,7 @@
 
 from pdp_lightning._channels.operations import OperationCounter
 from pdp_lightning._channels.outputs import call, relative_change, tensors_in
+from pdp_lightning._channels.timing import median_seconds, timed_rounds
 from pdp_lightning._export.graphs import (
     as_int8,
     as_onnx,
@@ -12,7 +13,6 @@ from pdp_lightning._export.graphs import (
 )
 from pdp_lightning._export.saved import Matrix, Saved
 from pdp_lightning._export.sparse_file import encode_sparse, is_sparse_file
-from pdp_lightning._export.timing import median_seconds, timed_rounds
 
 __all__ = [
     "Matrix",

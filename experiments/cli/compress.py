@@ -12,19 +12,20 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     add("model", help="a Hugging Face name or folder")
     add("--data", type=Path, required=True, help="a text file, or a folder of images")
     add("--out", type=Path, required=True, help="a new folder for the compressed model")
+    add("--speedup", type=float, help="how many times as fast the model is to be, such as 2")
     add("--macs", type=float, help="the share of the operations to keep, such as 0.5")
     add("--sparsity", type=ratio, help="the share of the weights to set to zero, such as 0.7")
-    add("--pattern", help="such as 2:4 (default: channels under --macs, or else single weights)")
+    add("--pattern", help="such as 2:4 (default: channels under a budget, or else single weights)")
     add("--method", choices=FOR_COMPRESS, default="pdp")
-    add("--steps", type=count, help="for each block, or for the whole model under --macs")
+    add("--steps", type=count, help="for each block, or for the whole model under a budget")
     add("--lr", type=float, help="Adam's learning rate (default: it follows each layer's scale)")
     add("--batch-size", type=count, help="default: 32 texts, 16 images or 512 tokens of prose")
     add("--max-length", type=count, default=128, help="in tokens (default: 128)")
     add("--device", help="default: cuda if there is one, or else cpu")
     add("--int8", action="store_true", help="also write the model as a quantized ONNX file")
     options = parser.parse_args(arguments)
-    if (options.macs, options.sparsity, options.pattern) == (None, None, None):
-        parser.error("give a goal, such as --macs 0.5, --sparsity 0.7 or --pattern 2:4")
+    if {options.speedup, options.macs, options.sparsity, options.pattern} == {None}:
+        parser.error("give a goal, such as --speedup 2, --sparsity 0.7 or --pattern 2:4")
     from pdp_lightning.experiments.ship.compress import Request, compress_to_folder
 
     compress_to_folder(Request(**vars(options)))

@@ -29,6 +29,7 @@ class Request:
     model: str
     data: Path
     out: Path
+    speedup: float | None
     macs: float | None
     sparsity: float | None
     pattern: str | None
@@ -42,10 +43,11 @@ class Request:
 
     @property
     def shrinks(self) -> bool:
-        return (self.pattern or "channel" * bool(self.macs)) in ("channel", "head")
+        return (self.pattern or "channel" * bool(self.macs or self.speedup)) in ("channel", "head")
 
     def build_method(self) -> Any:
         goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
+        goal["speedup"] = self.speedup
         if self.shrinks:  # A config describes only layers that are alike.
             goal |= {"pattern": self.pattern or "channel", "allocation": "uniform"}
         return resolve_name(FOR_COMPRESS[self.method])(**goal)
@@ -132,5 +134,5 @@ def _closing(request: Request, dense: Any) -> str:
         return f"{place}."
     return (
         f"{place}. Zeros take as much space and time as other weights do here. `pdp export` "
-        "stores them in a smaller file, and --macs gives a faster model."
+        "stores them in a smaller file, and --speedup gives a faster model."
     )

@@ -187,7 +187,7 @@ def _landing(found: Any) -> str:
             f"{max(x['steps'] for x in seeds.values()) - int(stop)}",
             _spread([x["accuracy"] for x in seeds.values()], 100, 1),
         ]
-        for stop, seeds in found["landing"].items()
+        for stop, seeds in found.get("landing", {}).items()
     )
     return _markdown(["asked to stop at step", "further steps", "test accuracy %"], rows)
 

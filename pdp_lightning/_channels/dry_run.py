@@ -21,6 +21,7 @@ from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from pdp_lightning._channels.outputs import distance, relative_change, tensors_in, tolerance_of
+from pdp_lightning._channels.timing import awaited
 from pdp_lightning._weights.layers import has_matrix, plain_name
 
 _DROPOUT_PLACES = {"scaled_dot_product_attention": 4, "multi_head_attention_forward": 10}
@@ -55,6 +56,8 @@ class Subject:
         in_forward: Callable[[], bool] = lambda: True,
     ) -> None:
         self.model, self._call, self._inputs, self.in_forward = model, call, inputs, in_forward
+        self.forward: Callable[[], object] | None = None
+        """Its first call of `forward`, if the run is a training step that makes one."""
         self.modes = [False]
         """The values of `training` that it can run with."""
         self._gpus = list({param.device for param in model.parameters() if param.is_cuda})
@@ -82,8 +85,7 @@ class Subject:
             if isinstance(module, _NormBase):
                 module.training = False
         buffers = [(x, x.clone()) for x in self.model.buffers() if training and not is_lazy(x)]
-        # Subclasses of Tensor cannot always copy themselves.
-        inputs = copy.deepcopy(self._inputs, {id(x): _clone(x) for x in tensors_in(self._inputs)})
+        inputs = self._own_inputs()
         with (
             _same_random_state(self._gpus),
             torch.compiler.set_stance("force_eager"),
@@ -96,6 +98,17 @@ class Subject:
         for buffer, before in buffers:
             buffer.data = before
         return outputs
+
+    @contextmanager
+    def inference(self) -> Iterator[Callable[[], None]]:
+        """Yields a run without the modes and hooks that would slow it down."""
+        self.model.train(self.modes[0])
+        with (
+            _same_random_state(self._gpus),
+            torch.compiler.set_stance("force_eager"),
+            torch.set_grad_enabled(any(x.requires_grad for x in self.model.parameters())),
+        ):
+            yield awaited(self.model, self.forward or partial(self._call, self._own_inputs()))
 
     def observe(self, training: bool = False) -> Observation:
         seen = Observation()
@@ -132,6 +145,10 @@ class Subject:
         if relative_change(expected.outputs, found.outputs) > self._tolerance:
             return f"changes the outputs, after {found.place}"
         return None
+
+    def _own_inputs(self) -> object:
+        # Subclasses of Tensor cannot always copy themselves.
+        return copy.deepcopy(self._inputs, {id(x): _clone(x) for x in tensors_in(self._inputs)})
 
 
 class _NoDropout(TorchFunctionMode):

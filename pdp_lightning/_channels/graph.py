@@ -23,10 +23,10 @@ def find_wiring(
 
     If both modes run the same products, the subject is left with one, which saves dry runs.
     """
-    recorder, counted = Recorder(subject.model, subject.in_forward), None
+    recorder, counted, passes = Recorder(subject.model, subject.in_forward), None, 0
     for training in subject.modes:
         recorder.note_outputs(subject.run(training, recorder.recording))
-        counted = counted or list(recorder.products)
+        counted, passes = counted or list(recorder.products), passes or len(recorder.passes)
     if needs_costs and recorder.uncountable:
         raise recorder.uncountable
     places = [(node.place, node.macs) for node, _ in recorder.products]
@@ -41,6 +41,10 @@ def find_wiring(
     for node in nodes:
         totals[node.weight, tuple(map(graph.shares, node.factors))] += node.macs
     wiring.costs = [Cost(n, weight, list(map(dict, f))) for (weight, f), n in totals.items()]
+    written: Counter[tuple] = Counter()
+    for labels, size in recorder.passes[:passes] if needs_costs else ():
+        written[graph.shares(labels)] += size
+    wiring.passes = [Cost(size, None, [dict(shares)]) for shares, size in written.items() if shares]
     return wiring
 
 

@@ -47,6 +47,8 @@ class Recorder(TorchDispatchMode):
         """Those that count whether or not their results are used."""
         self.products: list[tuple[Node, bool]] = []
         """Each with whether it ran inside the model's forward."""
+        self.passes: list[tuple[Tensor, int]] = []
+        """The labels and the size of each result that is written and has channels."""
         self.uncountable: Uncountable | None = None
         owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         for path, module in model.named_modules():
@@ -101,6 +103,8 @@ class Recorder(TorchDispatchMode):
             if value.labels is not None and not fits(value.labels.shape, output.shape):
                 value = Value()
             self._note(output, value._replace(node=node, shape=output.shape))
+            if value.channels is not None and not (func.is_view or "view" in name):
+                self.passes.append((value.channels, output.numel()))
         try:
             self._count(node, products(func, args, kwargs, result))
         except Uncountable as error:

@@ -5,6 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+# Kernels are fastest on multiples of 16. Narrow layers need finer steps, and so do last channels.
+_MULTIPLES, _LEAST_STEPS = (16, 8, 4, 2, 1), 16
+
+
+def multiples_for(width: int) -> list[int]:
+    """The step between a layer's widths, and then the widths that it can have below that."""
+    return [n for n in _MULTIPLES if n * _LEAST_STEPS <= width] or [1]
+
 
 class Slices(NamedTuple):
     """Where a tie's channels lie in one tensor."""
@@ -38,7 +46,7 @@ class Tie(NamedTuple):
 
 
 class Cost(NamedTuple):
-    """The multiply-accumulates of some operations of the dense model."""
+    """The multiply-accumulates of some operations of the dense model, or else their time."""
 
     macs: int
     weight: str | None
@@ -58,6 +66,7 @@ class Request(NamedTuple):
     counts: bool
     """Whether it needs the costs."""
     is_even: bool
+    speedup: float | None = None
 
 
 @dataclass
@@ -71,6 +80,10 @@ class Wiring:
     reasons: dict[str, str] = field(default_factory=dict)
     """Why the other matrices keep their channels."""
     costs: list[Cost] = field(default_factory=list)
+    dense: int | None = None
+    """What the dense model was measured to cost, if the costs are times."""
+    passes: list[Cost] = field(default_factory=list)
+    """The entries that operations write. They serve the timing, and are not stored."""
 
     def reject(self, tie: Tie, reason: str) -> None:
         self.ties.remove(tie)
@@ -81,7 +94,8 @@ class Wiring:
             [width, [list(part) for part in masked], [list(part) for part in readers], *rest]
             for width, masked, readers, *rest in self.ties
         ]
-        return {"ties": ties, "reasons": self.reasons, "costs": [list(x) for x in self.costs]}
+        costs = [list(cost) for cost in self.costs]
+        return {"ties": ties, "reasons": self.reasons, "costs": costs, "dense": self.dense}
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Wiring:
@@ -89,4 +103,5 @@ class Wiring:
             Tie(width, [Slices(*x) for x in masked], [Slices(*x) for x in readers], *rest)
             for width, masked, readers, *rest in state["ties"]
         ]
-        return cls(ties, dict(state["reasons"]), [Cost(*x) for x in state.get("costs", [])])
+        costs = [Cost(*cost) for cost in state.get("costs", [])]
+        return cls(ties, dict(state["reasons"]), costs, state.get("dense"))

@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from pdp_lightning._channels.configs import fit_configs, has_config, incidental, storable_widths
 from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
+from pdp_lightning._channels.latency import time_costs
 from pdp_lightning._channels.operations import Uncountable
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.surgery import Anatomy
@@ -81,6 +82,8 @@ def trace(
                 wiring.reject(tie, "no Hugging Face config could describe it with fewer channels")
         _verify(subject, wiring, may_empty=request.budget)
         _check_configs(anatomy, wiring, request)
+        if request.speedup and wiring.ties:
+            time_costs(subject, wiring, request.speedup)
     return wiring
 
 

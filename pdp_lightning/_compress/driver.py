@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from pdp_lightning._channels.dry_run import copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.outputs import tensors_in
+from pdp_lightning._channels.timing import measure_speedup
 from pdp_lightning._compress import losses, models
 from pdp_lightning._compress.blocks import Call, Feed, find_blocks
 from pdp_lightning._compress.norms import refresh_statistics
@@ -59,7 +60,7 @@ def compress(
 
     Args:
         batches: Arguments of `forward`: tensors, or tuples or dicts of several.
-        method: Such as `PDP(0.7)`, `PDP(pattern="2:4")` or `PDP(macs=0.5, pattern="channel")`.
+        method: Such as `PDP(0.7)`, `PDP(pattern="2:4")` or `PDP(speedup=2)`.
         steps: For each block, or for the whole model if it is pruned at once.
         lr: Adam's. By default it follows each layer's scale, and how much is pruned.
         record: A folder for the flip records, which `pdp report` reads.
@@ -159,7 +160,7 @@ class _Job:
         saved: dict[str, Any],
     ) -> Iterator[float]:
         method = stage.method(self._method)
-        pruned = 1 - method.macs if method.macs else self._method.resolved().sparsity or 0.5
+        pruned = 1 - method.budget if method.budget else self._method.resolved().sparsity or 0.5
         optimizer = make_optimizer(module, stage.layers, self._lr, _RELATIVE_LR * pruned**1.5)
         if (method.warmup, method.ramp) == (None, None) and self._can_start_at_once(stage):
             method = method.replaced(ramp=0)
@@ -214,7 +215,10 @@ class _Job:
     def summary(self, result: nn.Module) -> str:
         if result is not self._student:
             left, had = (sum(p.numel() for p in x.parameters()) for x in (result, self._teacher))
-            return f"{self._method.name} left {left:,} of {had:,} parameters ({left / had:.2%})."
+            line = f"{self._method.name} left {left:,} of {had:,} parameters ({left / had:.2%})."
+            args, kwargs = self.batches[0].arguments(result)
+            found = measure_speedup(self._teacher, result, kwargs or args)
+            return f"{line} On the first batch, the model is {found:.2f} times as fast."
         layers = [layer for stage in self._stages for layer in stage.layers]
         zeros, size = sum(int((x.param == 0).sum()) for x in layers), sum(x.size for x in layers)
         line = f"{self._method.name} pruned {zeros:,} of {size:,} weights ({zeros / size:.2%})."

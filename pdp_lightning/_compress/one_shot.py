@@ -41,7 +41,11 @@ class OneShot(Settings):
         return torch.zeros_like(groups, dtype=torch.bool).scatter_(1, chosen, True).view_as(scores)
 
     def complete(self) -> None:
-        given = [name for name in ("macs", "warmup", "ramp", "keep_zeros") if getattr(self, name)]
+        given = [
+            name
+            for name in ("macs", "speedup", "warmup", "ramp", "keep_zeros")
+            if getattr(self, name)
+        ]
         if given:
             raise ValueError(f"{self.name} prunes at one stroke, and takes no {given[0]}.")
 

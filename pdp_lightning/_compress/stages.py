@@ -78,7 +78,7 @@ def _inside(path: str, layers: Sequence[Layer]) -> list[Layer]:
 def _needs_whole_model(
     model: Any, method: Settings, inside: set[Layer], outside: Sequence[Layer]
 ) -> bool:
-    if method.macs is not None or isinstance(method.unit, Channel) or not inside:
+    if method.budget or isinstance(method.unit, Channel) or not inside:
         return True
     named = list(method.allocation) if isinstance(method.allocation, Mapping) else []
     if any(method.include is not None or any(map(x.matches, named)) for x in outside):
@@ -90,7 +90,7 @@ def _needs_whole_model(
 
 def _shares(layers: Sequence[Layer], method: Settings) -> dict[Layer, int]:
     """Blocks cannot be ranked against each other, so each gets the same ratio."""
-    if method.macs is not None or not method.targeted or isinstance(method.unit, Tile | Channel):
+    if method.budget or not method.targeted or isinstance(method.unit, Tile | Channel):
         return {}
     if isinstance(method.unit, NOfM):
         return {layer: round(layer.size * method.unit.sparsity) for layer in layers}

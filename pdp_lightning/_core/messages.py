@@ -79,8 +79,10 @@ def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
     table.add_section()
     add("prunable weights", _size(engine.layers), int(zeros.sum()))
     add("all weights", inventory.size, int(zeros.sum()))
-    if engine.macs is not None:
-        table.caption = f"{engine.macs:.2%} of the multiply-accumulates are left."
+    if engine.cost and engine.method.speedup:
+        table.caption = f"Once it is shrunk, it should be {1 / engine.cost:.2f} times as fast."
+    elif engine.cost is not None:
+        table.caption = f"{engine.cost:.2%} of the multiply-accumulates are left."
     rich.get_console().print(table)
 
 
@@ -92,6 +94,8 @@ def _say(line: str) -> None:
 def _target(engine: Engine) -> str:
     allocation = engine.allocation
     units = f"{allocation.sizes.sum():,} prunable {engine.chooser.units}"
+    if engine.method.speedup:
+        return f"{engine.method.speedup:g} times as fast on this device and batch, by {units}"
     if isinstance(allocation, Budget):
         operations = f"{allocation.costs.dense:,} multiply-accumulates"
         return f"{allocation.macs:.2%} of {operations}, by {units}"

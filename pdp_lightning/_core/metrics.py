@@ -22,8 +22,10 @@ def measure(engine: Engine, model_size: int, by_layer: bool) -> dict[str, float]
     }
     if engine.method.targeted:
         metrics["pruning/target"] = engine.allocation.share(engine.fraction)
-    if engine.macs is not None:
-        metrics["pruning/macs"] = engine.macs
+    if engine.cost and engine.method.speedup:
+        metrics["pruning/speedup"] = 1 / engine.cost
+    elif engine.cost is not None:
+        metrics["pruning/macs"] = engine.cost
     columns = {
         "sparsity": zeros / engine.sizes,
         "flips": regrown + dropped,

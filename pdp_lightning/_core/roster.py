@@ -145,7 +145,7 @@ class Roster:
                 + ("Choose another pattern. Or: " if scope.unfit else "")
                 + "Unfreeze a layer, loosen `exclude`, or name the weights to prune in `include`."
             )
-        self.unfit, scope.costs = scope.unfit, self.wiring.costs if self.wiring else []
+        self.unfit, scope.wiring = scope.unfit, self.wiring or Wiring()
         return scope
 
     def _idle(self, layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:

@@ -107,10 +107,10 @@ def warn_if_off_target(engine: Engine, pace: Pace, zeros: int) -> None:
         return
     elif zeros > masked:
         warn(f"{found}, not the {masked:,} asked for: some kept weights are zero of themselves.")
-    elif engine.macs is not None and engine.method.macs:
-        if engine.macs < LOWEST * engine.method.macs:
+    elif engine.cost is not None:
+        if engine.method.macs and engine.cost < LOWEST * engine.method.macs:
             warn(
-                f"The model has {engine.macs:.2%} of its operations left, well below "
+                f"The model has {engine.cost:.2%} of its operations left, well below "
                 f"macs={engine.method.macs}, as its units are too coarse to come closer."
             )
     elif allocation.total < allocation.requested:
@@ -121,9 +121,9 @@ def warn_if_off_target(engine: Engine, pace: Pace, zeros: int) -> None:
 
 
 def warn_unfinished(engine: Engine, pace: Pace, event: str) -> None:
-    reached, due = f"{engine.pruned.sum() / engine.sizes.sum():.2%} sparsity", engine.method.macs
+    reached, due = f"{engine.pruned.sum() / engine.sizes.sum():.2%} sparsity", engine.method.budget
     if due:
-        reached = f"{engine.macs:.2%} of its operations"
+        reached = f"{engine.cost:.2%} of its {'time' if engine.method.speedup else 'operations'}"
     facts = (
         [] if engine.at_target else [f"short of the {due or engine.allocation.share(1):.2%} due"]
     )

@@ -40,7 +40,7 @@ class Engine:
         self.formulas = Formulas(method, scope, optimizers)
         self.storage, self.chooser = self.formulas.storage, self.formulas.chooser
         self.swapper = Swapper(self.formulas)
-        self._costs = scope.costs
+        self._wiring = scope.wiring
         self.layers, self.sizes, self.shards = scope.layers, self.storage.sizes, self.storage.shards
 
         self.position = 0
@@ -58,8 +58,8 @@ class Engine:
         return self.chooser.allocation
 
     @property
-    def macs(self) -> float | None:
-        """The share of the operations that is left, under a budget."""
+    def cost(self) -> float | None:
+        """The share of the operations or of the time that is left, under a budget."""
         allocation = self.allocation
         return (
             allocation.costs.share(allocation.current) if isinstance(allocation, Budget) else None
@@ -166,7 +166,8 @@ class Engine:
             held = self.shards.total(counts.cpu().numpy())
         self.pruned = held.copy()
         sparsity = method.sparsity if method.targeted else held.sum() / self.sizes.sum()
-        goal = sparsity if method.macs is None else Demand(method.macs, self._costs)
+        budget, wiring = method.budget, self._wiring
+        goal = sparsity if budget is None else Demand(budget, wiring.costs, wiring.dense)
         self.chooser.allocate(method.allocation or "global", goal, method.round_to, held)
 
     def prepare(self) -> None:
@@ -181,7 +182,7 @@ class Engine:
         method, chooser = self.method, self.chooser
         if method.allocation == "global_once" and self.position >= self.plan.ramp_start:
             chooser.fix_ratios()
-        if method.macs is not None and self.position >= self.plan.anneal_end:
+        if method.budget and self.position >= self.plan.anneal_end:
             chooser.fix_ratios()  # The rest of the run trains one shape.
         fraction = CURVES[method.schedule](self.plan.ramp_progress(self.position))
         if not due:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from pdp_lightning._channels.dry_run import Subject, copy_of
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.sizes import keep_from_fused_kernels
-from pdp_lightning._export.timing import median_seconds
+from pdp_lightning._channels.timing import median_seconds
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import input_axis, is_linear
 

@@ -111,8 +111,8 @@ class Record:
     def load(cls, path: Path) -> Record:
         try:
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
-                size = sum(entry.file_size for entry in content.zip.infolist())  # type: ignore[union-attr]
-                if size > MOST_BYTES:
+                entries: Any = content.zip
+                if (size := sum(entry.file_size for entry in entries.infolist())) > MOST_BYTES:
                     raise _TooLarge(
                         f"{path} unpacks to {size:,} bytes, and a flip record can have "
                         f"{MOST_BYTES:,} at most. Restore or remove it."

@@ -110,6 +110,6 @@ class Cooled(Scored):
             return _Defaults("magnitude", shares, hot, 0.001)
         # A hot mask lets a little of every pruned weight through. Beyond 90%, those would
         # drown out the few that are kept.
-        kept = self.macs or 1 - (self.sparsity or 0)
+        kept = self.budget or 1 - (self.sparsity or 0)
         hot = min(1.0, round(math.sqrt(10 * kept), 2) or 0.01)
         return _Defaults("lookahead", shares, hot, round(hot / 20, 4))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, Field, FrozenInstanceError, dataclass, field, fields
 from functools import cached_property
+from math import inf
 from numbers import Real
 from typing import Any, ClassVar, get_args
 
@@ -43,6 +44,7 @@ class Settings:
     Args:
         sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
         macs: In place of `sparsity`, the share of the multiply-accumulates that the model keeps.
+        speedup: Or how many times as fast it is to run once shrunk, by channels and heads.
         pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
             and implies the sparsity; "4x4" is blocks of outputs by inputs; "channel"; or "head".
         round_to: With "channel", each layer keeps a multiple of this many. By default 1, or
@@ -62,6 +64,7 @@ class Settings:
     sparsity: float | None = None
     _: KW_ONLY
     macs: float | None = added(None, before=None)
+    speedup: float | None = added(None, before=None)
     pattern: PatternSpec = None
     round_to: int | None = None
     allocation: AllocationSpec | None = None
@@ -104,7 +107,10 @@ class Settings:
         twin = self.replaced(_frozen=False)
         twin.pattern = str(twin.unit) if twin.unit else None
         if twin.allocation is None:
-            is_even = isinstance(twin.unit, NOfM | Channel) and twin.macs is None
+            is_even = isinstance(twin.unit, NOfM | Channel) and (twin.macs, twin.speedup) == (
+                None,
+                None,
+            )
             twin.allocation = "uniform" if is_even else "global"
         for check in (Settings._check_budget, Settings._check_pattern, Settings._check_shared):
             check(twin)
@@ -115,7 +121,13 @@ class Settings:
 
     @cached_property
     def unit(self) -> Pattern | None:
-        return parse_pattern(self.pattern)
+        is_implied = self.pattern is None and self.speedup is not None
+        return Channel() if is_implied else parse_pattern(self.pattern)
+
+    @property
+    def budget(self) -> float | None:
+        """The share of the operations, or of the time, that the model keeps."""
+        return 1 / self.speedup if self.speedup else self.macs
 
     @property
     def left_out(self) -> list[str]:
@@ -136,12 +148,13 @@ class Settings:
 
     @property
     def tracing(self) -> Request | None:
-        budget, is_even = self.macs is not None, self.allocation == "uniform"
+        budget, is_even = self.budget is not None, self.allocation == "uniform"
         if not isinstance(self.unit, Channel):
             return Request("macs=", False, False, False, True, is_even) if budget else None
         only_heads = isinstance(self.unit, Head)
         units = not only_heads, only_heads or budget
-        return Request(f'pattern="{self.unit}"', *units, budget, budget, is_even)
+        argument = "speedup=" if self.speedup else f'pattern="{self.unit}"'
+        return Request(argument, *units, budget, budget, is_even, self.speedup)
 
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0, self.shares)
@@ -171,7 +184,7 @@ class Settings:
                 check_ratio(f"allocation[{glob!r}]", ratio)
         else:
             check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
-            if self.sparsity is None and self.macs is None and self.targeted:
+            if self.sparsity is None and self.budget is None and self.targeted:
                 raise ValueError("Give the fraction of weights to prune, such as sparsity=0.9.")
         check_choice("schedule", self.schedule, CURVES)
         for name in ("include", "exclude"):
@@ -184,19 +197,25 @@ class Settings:
                     )
 
     def _check_budget(self) -> None:
-        if self.macs is None:
+        goals = [n for n in ("macs", "speedup", "sparsity") if getattr(self, n) is not None]
+        if goals in ([], ["sparsity"]):
             return
-        if isinstance(self.macs, bool) or not isinstance(self.macs, Real) or not 0 < self.macs <= 1:
+        if self.macs is not None and not (_is_number(self.macs) and 0 < self.macs <= 1):
             raise ValueError(
                 f"macs={self.macs!r} has to be the share of the operations to keep, such as 0.25."
             )
-        if self.sparsity is not None or isinstance(self.unit, NOfM):
-            other = "sparsity" if self.sparsity is not None else f'pattern="{self.unit}"'
-            raise ValueError(f"macs and {other} both say how much to prune. Leave out one.")
+        if self.speedup is not None and not (_is_number(self.speedup) and 1 < self.speedup < inf):
+            raise ValueError(f"speedup={self.speedup!r} has to be a factor above 1, such as 2.")
+        if others := goals[1:] or [f'pattern="{self.unit}"'] * isinstance(self.unit, NOfM):
+            raise ValueError(
+                f"{goals[0]} and {others[0]} both say how much to prune. Leave out one."
+            )
+        if self.speedup and not isinstance(self.unit, Channel):
+            raise ValueError("speedup removes channels and heads. Leave out `pattern`.")
         if isinstance(self.allocation, Mapping) or self.allocation == "erk":
             raise ValueError(
-                'With macs, the layers\' ratios follow from the budget. Use allocation="global", '
-                '"global_once" or "uniform", and spare layers with `exclude`.'
+                f"With {goals[0]}, the layers' ratios follow from the budget. Use allocation="
+                '"global", "global_once" or "uniform", and spare layers with `exclude`.'
             )
 
     def _check_pattern(self) -> None:
@@ -223,13 +242,13 @@ class Settings:
         if isinstance(unit, Channel) and self.allocation == "erk":
             raise ValueError('allocation="erk" is not defined for channels. Use "uniform".')
         if self.round_to is None:
-            self.round_to = None if isinstance(unit, Channel) and self.macs else 1
+            self.round_to = None if isinstance(unit, Channel) and self.budget else 1
             return
         if not (type(self.round_to) is int and self.round_to > 0):
             raise ValueError(f"round_to must be a whole number, such as 8, not {self.round_to!r}.")
         if self.round_to > 1 and not isinstance(unit, Channel):
             raise ValueError('round_to counts channels. Leave it out, or add pattern="channel".')
-        if self.round_to > 1 and self.macs is None and self.allocation in ("global", "global_once"):
+        if self.round_to > 1 and not self.budget and self.allocation in ("global", "global_once"):
             raise ValueError('round_to needs fixed ratios. Use allocation="uniform" or a dict.')
 
 
@@ -244,6 +263,10 @@ def primitive(value: Any) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _is_default(value: Any, setting: Field[Any]) -> bool:

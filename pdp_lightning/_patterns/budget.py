@@ -1,4 +1,4 @@
-"""Pruning to a share of the operations. Units compete by their worth per operation saved."""
+"""Pruning to a share of the operations or of the time. Units compete by worth per cost saved."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pdp_lightning._channels.ties import Cost
+from pdp_lightning._channels.ties import Cost, multiples_for
 from pdp_lightning._patterns.allocation import SHARED, Allocation, Pool, Select
 from pdp_lightning._patterns.costs import CostModel
 from pdp_lightning._patterns.selection import Selection, diverged
@@ -17,15 +17,16 @@ from pdp_lightning._weights.blocks import Array
 
 # Of the budget. The aim leaves room for inputs of other lengths than the traced ones.
 _AIM, LOWEST = 0.98, 0.9
+_TIMED_AIM = 0.94  # Times are estimates, and too fast is better than too slow.
 _STEPS = 512  # A layer of weights or blocks has this many equal ones, and as many that shrink.
-# Kernels are fastest on multiples of 16. Narrow layers need finer steps, and so do last channels.
-_MULTIPLES, _LEAST_STOPS = (16, 8, 4, 2, 1), 16
 _ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices are iterated.
 
 
 class Demand(NamedTuple):
     macs: float
     costs: Sequence[Cost]
+    dense: int | None = None
+    """The dense model's time. Without it, the costs are operations."""
 
 
 class Budget(Allocation):
@@ -50,7 +51,8 @@ class Budget(Allocation):
         self.sizes = np.array([pool.size for pool in pools])
         self.held, self.start, self.current = held, held.copy(), held.copy()
         self.final = np.full(len(pools), SHARED)
-        self.macs, self.costs = demand.macs, CostModel(demand.costs, pools)
+        self.macs, self.costs = demand.macs, CostModel(demand.costs, pools, demand.dense)
+        self._aim = _TIMED_AIM if demand.dense else _AIM
         self._uniform, self._scores, self._signed = uniform, scores, signed
         self._rounds = _ROUNDS if pools[0].tie else 1
 
@@ -67,6 +69,12 @@ class Budget(Allocation):
         self._pool_of_step = np.repeat(np.arange(len(pools)), lengths - 1)
 
         self._least = self.costs.share(self._after(self._pool_of_step))
+        if self._least > self.macs and demand.dense:
+            raise ValueError(
+                f"speedup={1 / self.macs:g} cannot be met on this device and batch. The most that "
+                f"can is about {1 / self._least:.2f}, as no channel or head changes the rest of "
+                "the time. Lower speedup, let more be pruned, or use a larger batch."
+            )
         if self._least > self.macs:
             digits = 2 - math.floor(math.log10(self._least))
             raise ValueError(
@@ -148,7 +156,7 @@ class Budget(Allocation):
 
     def _walk(self, worth: Array, limit: float) -> tuple[Array, float]:
         """Take steps until the cost is just under `limit`. Also returns the last one's worth."""
-        order, aim, best = np.argsort(worth, kind="stable"), max(_AIM * limit, self._least), []
+        order, aim, best = np.argsort(worth, kind="stable"), max(self._aim * limit, self._least), []
         while True:
             pools = self._pool_of_step[order]
 
@@ -181,8 +189,7 @@ def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool) -> Array:
     elif uniform and tie.storable:
         kept = np.array(tie.storable)
     else:
-        fitting = [n for n in _MULTIPLES if n * _LEAST_STOPS <= pool.size]
-        multiples = [1] if tie.is_heads else [round_to] if round_to else fitting or [1]
+        multiples = [1] if tie.is_heads else [round_to] if round_to else multiples_for(pool.size)
         kept = np.append(np.arange(0, pool.size, multiples[0]), np.array(multiples[1:], int))
         kept = kept if tie.optional and not uniform else kept[kept > 0]
     return np.unique(np.maximum(held, pool.size - np.append(kept, pool.size)))

@@ -15,12 +15,12 @@ from pdp_lightning._weights.blocks import Array
 class CostModel:
     """Each cost is its dense one, times the share that is left of either side of its product."""
 
-    def __init__(self, costs: Sequence[Cost], pools: Sequence[Pool]) -> None:
+    def __init__(self, costs: Sequence[Cost], pools: Sequence[Pool], dense: int | None) -> None:
         self._sizes = np.array([pool.size for pool in pools])
         # Attention that has lost all its heads still runs one of zeros, unless it is torch's own.
         is_torchs = [isinstance(x.layers[0].owners[0], nn.MultiheadAttention) for x in pools]
         self._most_skipped = self._sizes - np.logical_not(is_torchs)
-        self.dense = sum(cost.macs for cost in costs)
+        self.dense = dense or sum(cost.macs for cost in costs)
         if not self.dense:
             raise ValueError(
                 "macs= counts products with matrices and kernels, and this model has none. Use "

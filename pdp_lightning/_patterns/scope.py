@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch.optim import Optimizer
 
-from pdp_lightning._channels.ties import Cost, Tie, Wiring
+from pdp_lightning._channels.ties import Tie, Wiring
 from pdp_lightning._patterns.chooser import Chooser, Scorer
 from pdp_lightning._patterns.n_of_m import NOfMChooser
 from pdp_lightning._patterns.spec import NOfM, Pattern, Tile, misfit
@@ -26,7 +26,7 @@ class Scope:
     followers: list[Layer] = field(default_factory=list)
     """Biases and norms that are masked with their channels."""
     ties: list[Tie] = field(default_factory=list)
-    costs: list[Cost] = field(default_factory=list)
+    wiring: Wiring = field(default_factory=Wiring)
 
     @classmethod
     def of_shapes(cls, pattern: NOfM | Tile, layers: Sequence[Layer]) -> Scope:

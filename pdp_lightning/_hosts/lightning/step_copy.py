@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from inspect import Parameter, signature
 from typing import Any
 
@@ -19,19 +20,20 @@ from pdp_lightning._channels.tracing import stand_ins, trace
 def trace_training_step(trainer: pl.Trainer, batch: object, request: Request) -> Wiring:
     """The model, its metrics, the optimizers and the random state stay as they are."""
 
-    def subject() -> Subject:
-        twin = _InertCopy(trainer)
-        return Subject(twin.model, twin.step, batch, lambda: twin.in_forward)
-
     mixed = "mixed" in trainer.precision
     with nullcontext() if mixed else trainer.precision_plugin.forward_context():
-        return trace(trainer.lightning_module, subject, "training_step", request)
+        return trace(
+            trainer.lightning_module,
+            lambda: _InertCopy(trainer, batch).subject,
+            "training_step",
+            request,
+        )
 
 
 class _InertCopy:
     """A copy of the module that shares its weights, and neither logs nor optimizes."""
 
-    def __init__(self, trainer: pl.Trainer) -> None:
+    def __init__(self, trainer: pl.Trainer, batch: object) -> None:
         original = trainer.lightning_module
         shared = [trainer, *trainer.optimizers, *trainer.loggers]
         shared += [
@@ -41,6 +43,7 @@ class _InertCopy:
         self.model = model = copy_of(original, substitutes)
         self._results: list[object] = []
         self._forward, self.in_forward = model.forward, False
+        self.subject = Subject(model, self.step, batch, lambda: self.in_forward)
 
         model.trainer = trainer
         model.forward, model.manual_backward = self._note_outputs, self._note_loss
@@ -66,6 +69,7 @@ class _InertCopy:
         return [*self._results, result]
 
     def _note_outputs(self, *args: Any, **kwargs: Any) -> object:
+        self.subject.forward = self.subject.forward or partial(self._forward, *args, **kwargs)
         outer, self.in_forward = self.in_forward, True
         try:
             self._results.append(outputs := self._forward(*args, **kwargs))

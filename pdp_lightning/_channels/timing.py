@@ -1,0 +1,68 @@
+"""Timing that a busy machine cannot easily mislead."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pdp_lightning._channels.outputs import call
+from pdp_lightning._weights.blocks import Array
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
+
+
+def median_seconds(calls: Sequence[Callable[[], object]], patience: float) -> list[float]:
+    return np.median(timed_rounds(calls, patience), 0).tolist()
+
+
+def timed_rounds(
+    calls: Sequence[Callable[[], object]], patience: float, least: int = _LEAST_ROUNDS
+) -> Array:
+    """The calls take turns for about `patience` seconds, so that all meet the same noise."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    for warm_up in calls:
+        warm_up()
+    rounds: list[list[float]] = []
+    while len(rounds) < least or (np.sum(rounds) < patience and len(rounds) < _MOST_ROUNDS):
+        rounds.append(list(map(seconds, calls)))
+    return np.array(rounds)
+
+
+@torch.no_grad()
+def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> float:
+    """How many times as fast `small` runs in evaluation mode. It takes about two seconds.
+
+    Args:
+        example_input: The argument of both models, or a tuple or a dict of their arguments.
+    """
+    modes = {module: module.training for own in (dense, small) for module in own.modules()}
+    try:
+        calls = [awaited(own, partial(call, own.eval(), example_input)) for own in (dense, small)]
+        seconds = median_seconds(calls, patience=2)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    return seconds[0] / seconds[1]
+
+
+def awaited(model: nn.Module, run: Callable[[], object]) -> Callable[[], None]:
+    """A GPU's work goes on after the call that started it."""
+    gpus = {param.device for param in model.parameters() if param.is_cuda}
+
+    def finished() -> None:
+        run()
+        for gpu in gpus:
+            torch.cuda.synchronize(gpu)
+
+    return finished

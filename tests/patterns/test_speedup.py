@@ -1,0 +1,113 @@
+"""`speedup=`, on a pretended machine whose times follow from the model's shapes."""
+
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from pdp_lightning import PDP, PDPCallback, compress, measure_speedup, shrink
+from pdp_lightning._channels import latency, timing
+from tests.patterns.networks import at_one_stroke, operations
+from tests.patterns.test_heads import build
+from tests.support.training import Net, Recorder, assert_same, fit
+
+INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
+
+
+class Machine(TorchDispatchMode):
+    """Each call, each entry that is written and each product takes its time."""
+
+    per_call, per_entry = 100, 20
+
+    def seconds(self, calls, patience):
+        found = []
+        for call in calls:
+            self.spent = 0
+            with FlopCounterMode(display=False) as counter, self:
+                call()
+            found.append(self.spent + counter.get_total_flops())
+        return found
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor) and not (func.is_view or "view" in str(func)):
+            self.spent += self.per_call + self.per_entry * result.numel()
+        return result
+
+
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    for module in (latency, timing):
+        monkeypatch.setattr(module, "median_seconds", (own := Machine()).seconds)
+    return own
+
+
+def wide():
+    return nn.Sequential(
+        nn.Linear(12, 96), nn.Tanh(), nn.Linear(96, 96), nn.Tanh(), nn.Linear(96, 5)
+    )
+
+
+@pytest.mark.parametrize("speedup", [1.5, 4])
+def test_the_shrunk_model_is_that_much_faster(speedup):
+    model = fit(
+        PDPCallback(speedup=speedup), model=Net(wide), max_steps=12, logger=(log := Recorder())
+    )
+    found = measure_speedup(model, small := shrink(model, INPUTS), INPUTS)
+    assert speedup <= found <= speedup / 0.9
+    assert log.series("speedup")[-1] == pytest.approx(found, rel=0.01)
+    assert operations(small, INPUTS) < 0.95 * operations(model, INPUTS) / speedup
+    assert model.training
+
+
+def test_heads_and_widths_of_a_transformer():
+    model, inputs = build("llama", "eager")
+    small = shrink(at_one_stroke(model, inputs, speedup=1.6), inputs)
+    assert 0.97 * 1.6 <= measure_speedup(model, small, inputs) <= 1.6 / 0.9
+
+
+def test_only_forward_is_timed():
+    class WithTeacher(Net):
+        def training_step(self, batch, batch_idx):
+            return self.loss(batch) + 0 * (torch.ones(200, 200) @ torch.ones(200, 200)).sum()
+
+    model = fit(PDPCallback(speedup=2), model=WithTeacher(wide), max_steps=12)
+    assert 2 <= measure_speedup(model, shrink(model, INPUTS), INPUTS) <= 2 / 0.9
+
+
+def test_compress_reports_what_it_measured(capsys):
+    small = compress(model := wide(), [INPUTS], PDP(speedup=2), steps=8)
+    assert 2 <= (found := measure_speedup(model, small, INPUTS)) <= 2 / 0.9
+    assert f"is {found:.2f} times" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_resumed_run_keeps_its_times(monkeypatch):
+    saver = ModelCheckpoint(".", "{step}", save_top_k=-1)
+    unbroken = fit(PDPCallback(speedup=2), saver, model=Net(wide))
+    monkeypatch.setattr(Machine, "per_entry", 0)
+    assert_same(fit(PDPCallback(speedup=2), model=Net(wide), ckpt_path="step=8.ckpt"), unbroken)
+
+
+def test_a_goal_that_cannot_be_met_fails_before_the_first_step(monkeypatch):
+    monkeypatch.setattr(Machine, "per_call", 100_000)
+    with pytest.raises(ValueError, match=r"speedup=2 cannot be met.*about 1\.4"):
+        fit(PDPCallback(speedup=2), model=(model := Net(wide)))
+    assert_same(model, Net(wide))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"speedup": 0.5}, "a factor above 1"),
+        ({"speedup": "2"}, "a factor above 1"),
+        ({"speedup": 2, "macs": 0.5}, "macs and speedup both"),
+        ({"speedup": 2, "sparsity": 0.5}, "speedup and sparsity both"),
+        ({"speedup": 2, "pattern": "4x4"}, "Leave out `pattern`"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(ValueError, match=message):
+        PDP(**options)
