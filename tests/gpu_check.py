@@ -30,7 +30,8 @@ from tests.patterns.networks import even
 from tests.support.training import METHODS, Net, fit, loader, snapshot
 
 ROOT = Path(__file__).parents[1]
-CONTRACT = ["precision", "checkpoints", "resume", "weights"]
+CONTRACT = ["compress/test_compress"]
+CONTRACT += [f"contract/test_{name}" for name in ("precision", "checkpoints", "resume", "weights")]
 CONTRACT_SECONDS = 240
 # No check starts after this, as the longest takes about a minute and a half.
 LAST_START = 480
@@ -84,7 +85,7 @@ class Tally:
 
 def contract(device):
     tally, threads, path = Tally(CONTRACT_SECONDS), torch.get_num_threads(), list(sys.path)
-    files = [str(ROOT / f"tests/contract/test_{name}.py") for name in CONTRACT]
+    files = [str(ROOT / f"tests/{name}.py") for name in CONTRACT]
     chosen = ["-m", "gpu"] if device == "cuda" else ["-k", "cpu and pdp and not rectified"]
     try:
         pytest.main([*files, *chosen, "-q", "--tb=short", "--disable-warnings"], plugins=[tally])

@@ -55,7 +55,7 @@ def assert_same(model, other):
     torch.testing.assert_close(model.state_dict(), other.state_dict(), atol=0, rtol=0)
 
 
-def test_training_beats_one_stroke_on_new_inputs(accelerator):
+def test_pdp_beats_one_stroke_on_new_inputs(accelerator):
     model, unseen = stack().to(accelerator), torch.cat(features(seed=2)).to(accelerator)
     found = [
         distance(quick(model, features(), method, steps=60), model, unseen)
@@ -149,11 +149,14 @@ def test_torchs_own_transformer():
     assert share_of_zeros(quick(model, batches, PDP(0.5))) == 0.5
 
 
-def test_a_cnn_is_shrunk_and_its_norms_have_the_new_statistics():
+def test_a_cnn_is_shrunk_and_its_norms_have_the_new_statistics(accelerator):
     torch.manual_seed(0)
     parts = [(nn.Conv2d(n, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU()) for n in (3, 16)]
     model = nn.Sequential(*parts[0], *parts[1], nn.Flatten(), nn.Linear(16 * 36, 5)).eval()
-    images = torch.randn(64, 3, 6, 6) + 1
+    model, images = (
+        model.to(accelerator).double(),
+        torch.randn(64, 3, 6, 6).add(1).to(accelerator).double(),
+    )
     small = quick(model, images.split(16), PDP(macs=0.5, pattern="channel"), steps=40)
     assert 0.4 < count_macs(small, images) / count_macs(model, images) <= 0.5
     variance, mean = torch.var_mean(small[:4](images), (0, 2, 3), correction=0)

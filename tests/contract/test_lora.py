@@ -102,9 +102,10 @@ def test_merging_gives_the_logged_zeros_and_the_same_outputs(method):
     assert_same(pickle.loads(pickle.dumps(model.net)), model.net)
 
 
-def test_it_resumes_bit_for_bit():
-    unbroken = fit_lora(ModelCheckpoint("saved", "{step}", every_n_train_steps=16, save_top_k=-1))
-    assert_same(fit_lora(ckpt_path="saved/step=16.ckpt"), unbroken)
+def test_it_resumes_bit_for_bit(accelerator):
+    saver = ModelCheckpoint("saved", "{step}", every_n_train_steps=16, save_top_k=-1)
+    unbroken = fit_lora(saver, accelerator=accelerator)
+    assert_same(fit_lora(ckpt_path="saved/step=16.ckpt", accelerator=accelerator), unbroken)
 
 
 def test_a_pruned_model_keeps_its_zeros():
