@@ -73,7 +73,7 @@ def observed(method, plan, positions, grad, mask):
     for position in positions:
         if method.observes(position, plan):
             rms = (now := grad(position)).square().mean().sqrt()
-            setting = lambda name: W.new_tensor(optimizer.defaults[name])  # noqa: E731
+            setting = lambda name: W.new_tensor(optimizer.defaults.get(name, 0))  # noqa: E731
             step = Step(position, plan, optimizer, setting, rms, lambda: mask)
             method.observe(W, now, statistics, step)
     return method.importance(W, statistics)

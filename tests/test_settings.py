@@ -47,7 +47,11 @@ def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints(
         3,
         old["plan"] | {"turned_at": 0, "done_at_turn": 0},
     )
-    assert state["settings"] == old["settings"] | {"score": "magnitude", "macs": None}
+    assert state["settings"] == old["settings"] | {
+        "score": "magnitude",
+        "macs": None,
+        "speedup": None,
+    }
     assert_same(fit(PDPCallback(0.8), ckpt_path="step=24.ckpt"), resumed)
     with pytest.raises(ValueError, match="score was 'magnitude', is now 'lookahead'"):
         fit(PDPCallback(0.8, score="lookahead"), ckpt_path=path)

@@ -92,7 +92,8 @@ class Method(Settings):
         with torch.enable_grad():
             weight, traced.score = (leaf.clone() for leaf in leaves)
             shown = self.effective(weight, traced)
-            return torch.autograd.grad(shown, leaves, grad.to(shown.dtype), materialize_grads=True)
+        found = torch.autograd.grad(shown, leaves, grad.to(shown.dtype), materialize_grads=True)
+        return tuple(x.detach() for x in found)  # torch 2.6's zeros would require a gradient.
 
     def effective(self, weight: Tensor, cut: Cut) -> Tensor:
         """ŵ, the weights that training sees."""

@@ -83,7 +83,7 @@ def test_the_first_glob_of_a_recipe_counts_and_each_order_is_a_run_of_its_own():
         ("--methods pdq", "Choose from dense, pdp"),
         ("--methods pdp@hot", "no entry in method_args"),
         ("--method-args '{pdq: {}}'", "Choose from"),
-        ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, macs, pattern"),
+        ("--method-args '{pdp: {temp: 1}}'", "Its arguments: sparsity, macs, speedup, pattern"),
         ("--method-args '{pdp: {temperature: -1}}'", "pdp: temperature must be a positive"),
         ("--task-args.epoch 1", "Its arguments: seed, epochs"),
         ("--task-args.epochs 0", "--task-args.epochs must be a whole number, 1 or more, not 0"),

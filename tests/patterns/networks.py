@@ -110,3 +110,10 @@ def randomized(model):
         if param.ndim == 1:
             nn.init.normal_(param, 0.5, 0.2)
     return model
+
+
+def in_vit(name, earlier_name):
+    """transformers has renamed its layers."""
+    from transformers.models.vit import modeling_vit
+
+    return name if hasattr(modeling_vit, "ViTMLP") else earlier_name

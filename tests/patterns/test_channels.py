@@ -13,7 +13,7 @@ from torchmetrics import SumMetric
 from pdp_lightning import PDPCallback, shrink
 from tests.contract.test_real_models import Wrapped, bert, gpt2, resnet
 from tests.contract.test_trainers import GAN
-from tests.patterns.networks import Between, Tangle, dead, even
+from tests.patterns.networks import Between, Tangle, dead, even, in_vit
 from tests.support.training import Net, assert_same, fit, loader, timed, zeros
 
 
@@ -163,7 +163,7 @@ def mobilenet(hf):
         (gpt2, "mlp.c_fc"),
         (bert, "intermediate.dense"),
         (resnet, "normalization"),
-        (vit, "mlp.fc1"),
+        (vit, in_vit("mlp.fc1", "intermediate.dense")),
         (mobilenet, "conv"),
     ],
 )

@@ -10,7 +10,7 @@ import transformers as hf
 from torch import nn
 
 from pdp_lightning import PDPCallback, load_shrunk, load_sparse, save_sparse, shrink
-from tests.patterns.networks import at_one_stroke, dead, operations, randomized
+from tests.patterns.networks import at_one_stroke, dead, in_vit, operations, randomized
 from tests.support.training import Net, fit
 
 pytestmark = pytest.mark.filterwarnings("ignore:No config can describe", "error:forward did not")
@@ -25,6 +25,7 @@ WHISPER |= {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_sta
 for stack in ("encoder", "decoder"):
     WHISPER |= {f"{stack}_layers": 1, f"{stack}_attention_heads": 4, f"{stack}_ffn_dim": 64}
 T5 = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 2, "num_heads": 4, "vocab_size": 20}
+VIT_KEY = "vit.encoder.layer.1.attention.attention.key"
 MODELS = {
     "bert": ("BertForSequenceClassification", SIZES, MASKED),
     "vit": ("ViTForImageClassification", SIZES | {"image_size": 16, "patch_size": 8}, IMAGES),
@@ -63,7 +64,7 @@ def size(model):
     ("name", "layer", "shape"),
     [
         ("bert", "bert.encoder.layer.1.attention.output.dense", (32, 16)),
-        ("vit", "vit.layers.1.attention.k_proj", (16, 32)),
+        ("vit", in_vit("vit.layers.1.attention.k_proj", VIT_KEY), (16, 32)),
         ("gpt2", "transformer.h.1.attn.c_attn", (32, 48)),
         ("llama", "model.layers.1.self_attn.k_proj", (8, 32)),
         ("qwen3", "model.layers.1.self_attn.q_proj", (32, 32)),
@@ -207,7 +208,8 @@ def test_heads_are_pruned_in_training(options):
 
 
 def test_heads_that_all_share_one_key_stay():
-    with pytest.raises(ValueError, match=r"nothing to prune.*q_proj.weight \(removing a dead head"):
+    reason = "removing a dead head|its channels meet a tensor of fixed width"  # By torch's kernel.
+    with pytest.raises(ValueError, match=rf"nothing to prune.*q_proj.weight \(({reason})"):
         at_one_stroke(*build("one key"), sparsity=0.5, pattern="head")
 
 
