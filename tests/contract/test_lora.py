@@ -174,6 +174,10 @@ def test_an_adapter_that_transformers_added_is_saved_whole():
     (model := hugging_face.bert()).save_pretrained("base")
     model = hugging_face.saved("base")
     model.add_adapter(peft.LoraConfig(r=2, target_modules=["query", "key", "value", "dense"]))
+    model.save_pretrained("unpruned")
+    pairs = zip(hugging_face.saved("unpruned").parameters(), model.parameters(), strict=True)
+    if not all(torch.equal(*pair) for pair in pairs):
+        pytest.skip("this transformers does not load its own adapters")
     hugging_face.train(PruningCallback(PDP(0.8)), model=model).save_model("final")
     assert_same(hugging_face.saved("final"), model)
 
