@@ -82,7 +82,7 @@ def minilm(data: Path) -> Case:
     pairs = batches([texts[n] for n in order])
     wanted = embeddings(model)
     given = batches(sorted({x for row in train for x in row[:2]}, key=lambda x: (len(x), x)))
-    goal: dict[str, Any] = {"macs": 0.45, "pattern": "channel"}
+    goal: dict[str, Any] = {"macs": 0.45, "pattern": "channel", "round_to": 16}
     ways = {"PDP": PDP(**goal), "PDP, equal layers": PDP(**goal, allocation="uniform")}
     return Case(model, [given[n] for n in _shuffled(len(given))], ways, score)
 
