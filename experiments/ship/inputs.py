@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 from random import Random
+from statistics import median_low
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +42,10 @@ def read_batches(
             real[:, 0] = 1
             batch |= {"decoder_input_ids": written.cpu(), "decoder_attention_mask": real.cpu()}
     held = min(MOST_HELD_BACK, len(batches) // LEAST_BATCHES)
-    return batches[held:], batches[:held]
+    # A budget is counted and timed on the first batch, so that is one of the usual size.
+    sizes = [batch[model.main_input_name].numel() for batch in batches[held:]]
+    usual = batches.pop(held + sizes.index(median_low(sizes)))
+    return [usual, *batches[held:]], batches[:held]
 
 
 def _lines(file: Path, tokenizer: Any, size: int, length: int, most: int) -> list[Batch]:
