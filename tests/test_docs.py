@@ -17,6 +17,7 @@ from tests.hosts.test_hugging_face import DATA, TARGET, bert, saved
 from tests.hosts.test_hugging_face import make_trainer as hugging_face_trainer
 from tests.support.commands import pdp, rows
 from tests.support.documented import ROOT, documented, examples
+from tests.support.loops import one_epoch
 from tests.support.processes import run_apart
 from tests.support.training import Net, fit, load, loader, make_trainer, train, zeros
 
@@ -67,13 +68,7 @@ def test_the_example_for_finished_models():
 
 def test_the_loop_that_stops_early():
     def train_one_epoch():
-        for batch in loader():
-            optimizer.zero_grad()
-            pruner.before_forward()
-            model.loss(batch).backward()
-            pruner.before_step()
-            optimizer.step()
-            pruner.after_step()
+        one_epoch(model, optimizer, pruner, loader())
 
     optimizer, best = (model := Net()).configure_optimizers(), []
     pruner = Pruner(model, optimizer, PDP(0.9), patience=2)

@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 from torch.utils.weak import WeakIdKeyDictionary
 
-from pdp_lightning._channels.outputs import call, tensors_in
+from pdp_lightning._channels.outputs import call, keeping_modes, tensors_in
 
 _LOOKS_LIKE_A_PRODUCT = re.compile(r"(^|_)(add)?b?mm(_|$)|conv(?!ert)|attention|rnn|(^|_)linear$")
 
@@ -113,11 +113,7 @@ def count_macs(model: nn.Module, example_input: Any) -> int:
     Args:
         example_input: The argument of `model`, or a tuple or a dict of its arguments.
     """
-    counter, modes = OperationCounter(), {module: module.training for module in model.modules()}
-    try:
-        with counter.counting():
-            call(model.eval(), example_input)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    counter = OperationCounter()
+    with keeping_modes(model), counter.counting():
+        call(model.eval(), example_input)
     return round(counter.total)

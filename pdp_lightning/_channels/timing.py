@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from pdp_lightning._channels.outputs import call
+from pdp_lightning._channels.outputs import call, keeping_modes
 from pdp_lightning._weights.blocks import Array
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
@@ -46,13 +46,9 @@ def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> f
     Args:
         example_input: The argument of both models, or a tuple or a dict of their arguments.
     """
-    modes = {module: module.training for own in (dense, small) for module in own.modules()}
-    try:
+    with keeping_modes(dense, small):
         calls = [awaited(own, partial(call, own.eval(), example_input)) for own in (dense, small)]
         seconds = median_seconds(calls, patience=2)
-    finally:
-        for module, training in modes.items():
-            module.training = training
     return seconds[0] / seconds[1]
 
 

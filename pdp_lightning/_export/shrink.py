@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from pdp_lightning._channels.configs import apply, fit_configs
 from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
 from pdp_lightning._channels.graph import find_wiring
-from pdp_lightning._channels.outputs import call
+from pdp_lightning._channels.outputs import call, keeping_modes
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Wiring
@@ -32,9 +32,7 @@ def shrink(model: Model, example_input: Any) -> Model:
     Raises:
         ValueError: If no channel can be removed, or if removing them changes what a layer computes.
     """
-    with torch.inference_mode(False):
-        small = copy_of(model, {})
-        modes = {module: module.training for module in small.modules()}
+    with torch.inference_mode(False), keeping_modes(small := copy_of(model, {})):
         trainable = [name for name, param in small.named_parameters() if param.requires_grad]
         subject = Subject(small, lambda inputs: call(small, inputs), example_input)
         small.requires_grad_(False)
@@ -53,8 +51,6 @@ def shrink(model: Model, example_input: Any) -> Model:
             )
         for name in trainable:
             small.get_parameter(name).requires_grad_()
-    for module, training in modes.items():
-        module.training = training
     _warn_of_unreached(small, wiring, removal)
     for owner, own in changes.items():
         if own:

@@ -17,6 +17,7 @@ from pdp_lightning.hf import PruningCallback
 from tests.hosts import test_hugging_face as hugging_face
 from tests.released.test_checkpoints import SECOND
 from tests.support import reference
+from tests.support.loops import one_epoch
 from tests.support.training import (
     Net,
     Recorder,
@@ -233,11 +234,5 @@ def test_a_run_of_e09f558_that_pruned_loras_adapters_goes_on_with_those():
     )
     for part, state in zip((model, optimizer, pruner), saved["middle"], strict=True):
         part.load_state_dict(state)
-    for batch in loader(dtype=torch.float64):
-        optimizer.zero_grad()
-        pruner.before_forward()
-        model.loss(batch).backward()
-        pruner.before_step()
-        optimizer.step()
-        pruner.after_step()
+    one_epoch(model, optimizer, pruner, loader(dtype=torch.float64))
     assert_same({name: model.state_dict()[name] for name in saved["end"]}, saved["end"], 1e-8)

@@ -10,6 +10,7 @@ import torch
 from pdp_lightning import PDP, Method, PDPCallback, Pruner, RectifiedPDPCallback, baselines
 from pdp_lightning.custom import PruningCallback
 from tests.patterns.networks import even
+from tests.support.loops import one_epoch
 from tests.support.training import (
     Net,
     adamw,
@@ -139,12 +140,6 @@ def test_a_pruners_state_of_e09f558():
     pruner = Pruner(model, optimizer, PDP(0.8), steps=48)
     for part, state in zip((model, optimizer, pruner), load(SECOND / "pruner.pt"), strict=True):
         part.load_state_dict(state)
-    for inputs, labels in 2 * list(loader()):
-        optimizer.zero_grad()
-        pruner.before_forward()
-        model.loss((inputs.double(), labels)).backward()
-        pruner.before_step()
-        optimizer.step()
-        pruner.after_step()
+    one_epoch(model, optimizer, pruner, [(x.double(), y) for x, y in 2 * list(loader())])
     assert_same(model, final_weights("pruner"), 1e-8)
     assert pruner.total_flips == 852

@@ -4,6 +4,16 @@ from pdp_lightning import PDP, Pruner
 from tests.support.training import Net, loader, sgd
 
 
+def one_epoch(model, optimizer, pruner, batches):
+    for batch in batches:
+        optimizer.zero_grad()
+        pruner.before_forward()
+        model.loss(batch).backward()
+        pruner.before_step()
+        optimizer.step()
+        pruner.after_step()
+
+
 def fabric_loop(fabric, resume=False):
     """Five epochs of four batches, each shared between the ranks. It saves after the second."""
     original = Net().double()
