@@ -45,7 +45,9 @@ def gpt2(data: Path) -> Case:
     given, test = (
         _windows(name, data / x, 1024) for x in ("c4/sample.txt", "wikitext-2-raw/test.txt")
     )
-    model, score = pretrained(AutoModelForCausalLM, name), partial(_perplexity, test.split(1))
+    # The same function as the model's own, in one kernel.
+    model = pretrained(AutoModelForCausalLM, name, activation_function="gelu_pytorch_tanh")
+    score = partial(_perplexity, test[:70].split(1))  # A quarter: all take half an hour a row.
     return Case(model, given[:128].split(1), _rivals(pattern="2:4"), score)
 
 
