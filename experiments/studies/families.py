@@ -15,7 +15,7 @@ import transformers
 from pdp_lightning import PDP, Pruner, count_macs, shrink
 from pdp_lightning.export import relative_change, tensors_in
 
-MACS, _STEPS = 0.8, 4
+MACS, _STEPS = 0.45, 4
 _TOKENS = torch.arange(3, 19).view(2, 8)
 _SIZES: dict[str, Any] = {
     name: size
@@ -92,22 +92,22 @@ def trained(name: str, macs: float = MACS, **options: Any) -> tuple[Any, dict[st
     return model.eval(), inputs
 
 
-def outcome(name: str) -> dict[str, Any]:
+def outcome(name: str, macs: float = MACS) -> dict[str, Any]:
     """A refusal counts only before the first step. Anything else that goes wrong is raised."""
     with warnings.catch_warnings(record=True) as heard:
         warnings.simplefilter("always")
         try:
-            model, inputs = trained(name, allocation="uniform")
+            model, inputs = trained(name, macs)
         except ValueError as error:
             if "cannot be met" not in str(error) and "nothing to prune" not in str(error):
                 raise
             return {"macs": None, "end": "the budget is refused before the training"}
         is_announced = any("No config can describe" in str(x.message) for x in heard)
         small = shrink(model, inputs)
-    if (macs := count_macs(small, inputs) / count_macs(model, inputs)) > MACS:
+    if (left := count_macs(small, inputs) / count_macs(model, inputs)) > macs:
         raise AssertionError(f"{name} misses its budget.")
     if is_announced:
-        return {"macs": macs, "end": "shrinks; that no config fits is said before the training"}
+        return {"macs": left, "end": "shrinks; that no config fits is said before the training"}
     with TemporaryDirectory() as folder, torch.no_grad():
         small.save_pretrained(folder)
         loaded = type(model).from_pretrained(folder)
@@ -117,7 +117,7 @@ def outcome(name: str) -> dict[str, Any]:
             found = [own.generate(**prompt, max_new_tokens=3) for own in (model, loaded)]
     if relative_change(*found) > 1e-3:
         raise AssertionError(f"{name} gives other outputs once it is loaded.")
-    return {"macs": macs, "end": "loads" + ", and generates" * model.can_generate()}
+    return {"macs": left, "end": "loads" + ", and generates" * model.can_generate()}
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import re
 from collections.abc import Mapping
@@ -24,7 +25,7 @@ Widths = Mapping[str, tuple[int, int]]
 """For each linear layer of a module, by its attribute, its outputs before and after."""
 
 
-def recount_heads(module: nn.Module, widths: Widths) -> Fraction | None:
+def recount_heads(module: Any, widths: Widths) -> Fraction | None:
     """Update the module's numbers. Returns the share of its heads that it runs, if it has any.
 
     One that has lost all still runs a head of zeros, so that its cache goes on counting tokens.
@@ -33,13 +34,18 @@ def recount_heads(module: nn.Module, widths: Widths) -> Fraction | None:
     if query is None or query[0] == query[1]:
         return None
     numbers = {name: value for name, value in vars(module).items() if type(value) is int}
+    asks_config = "qkv_proj" in widths and hasattr(getattr(module, "config", None), _COUNTS[1])
     if not (share := Fraction(query[1], query[0])):
         counts = [numbers[name] for name in _COUNTS if name in numbers]
+        counts += [module.config.num_attention_heads] if asks_config else []
         counts += [query[0] // numbers[name] for name in _HEAD_WIDTHS if name in numbers]
         per_key = next((numbers[name] for name in _PER_KEY if name in numbers), 1)
         share = Fraction(per_key, next(iter(counts), per_key))
     for name in numbers.keys() & {*_COUNTS, *_KEY_COUNTS, *_TOTAL_WIDTHS}:
         setattr(module, name, int(numbers[name] * share))
+    if asks_config:  # As Phi-3 does, to part its queries from its keys.
+        module.config = copy.copy(module.config)
+        module.config.num_attention_heads = int(module.config.num_attention_heads * share)
     return share
 
 

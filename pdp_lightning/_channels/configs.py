@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import copy
 import re
-from collections.abc import Iterator, Sequence
-from functools import reduce
-from itertools import combinations
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import combinations, product
+from operator import getitem
 from typing import Any
 
 import torch
 
+from pdp_lightning._channels.depth import delete
 from pdp_lightning._channels.surgery import Anatomy, Removal
-from pdp_lightning._channels.ties import Tie
+from pdp_lightning._channels.ties import Level, Tie
 
 Field = tuple[str | int, ...]
 """A path through nested configs and lists."""
-Changes = dict[Field, int]
+Changes = dict[Field, Any]
 
 _HEAD_COUNT = re.compile(r"heads$|^n_head$")
 # GPT-2 and others leave the feed-forward width empty, for a multiple of the model's.
@@ -24,12 +26,12 @@ _WIDTH = re.compile(r"intermediate|inner|ffn|d_ff|hidden_dim")
 
 
 def has_config(anatomy: Anatomy, tie: Tie) -> bool:
-    return bool(_owners(anatomy, tie))
+    return bool(_owners(anatomy, tie.name))
 
 
 def storable_widths(anatomy: Anatomy, tie: Tie) -> list[int] | None:
     """Without `head_dim`, a config derives the width of a head from their number."""
-    if not (tie.is_heads and (owners := _owners(anatomy, tie))):
+    if not (tie.is_heads and (owners := _owners(anatomy, tie.name))):
         return None
     config = owners[-1].config
     if getattr(config, "head_dim", None) is None or not hasattr(config, "num_attention_heads"):
@@ -43,10 +45,8 @@ def incidental(anatomy: Anatomy, ties: Sequence[Tie]) -> list[Tie]:
     """A transformer's layers outside its blocks, such as a pooler. No config has their widths."""
 
     def is_in_transformer(tie: Tie) -> bool:
-        fields = (
-            x for owner in _owners(anatomy, tie)[:1] for x, _ in _fields(owner.config.to_dict())
-        )
-        return any(_HEAD_COUNT.search(_name(field)) for field in fields)
+        configs = [owner.config.to_dict() for owner in _owners(anatomy, tie.name)[:1]]
+        return any(_HEAD_COUNT.search(_name(field)) for field, _ in _fields(configs))
 
     outside = [tie for tie in ties if not re.search(r"\.\d+\.\D", tie.name)]
     in_blocks = {tie.width for tie in ties if not (tie in outside or tie.is_heads)}
@@ -57,7 +57,7 @@ def fit_configs(anatomy: Anatomy, removal: Removal) -> tuple[Removal, dict[Any, 
     """The part of `removal` to carry out, and what each model's config then needs, if it can."""
     by_owner: dict[Any, Removal] = {}
     for tie, gone in removal:
-        owner = next(iter(_owners(anatomy, tie)), None)
+        owner = next(iter(_owners(anatomy, tie.name)), None)
         by_owner[owner] = [*by_owner.get(owner, []), (tie, gone)]
     changes = {}
     for owner, own in by_owner.items():
@@ -65,9 +65,20 @@ def fit_configs(anatomy: Anatomy, removal: Removal) -> tuple[Removal, dict[Any, 
             spared = incidental(anatomy, [tie for tie, _ in own])
             main = [(tie, gone) for tie, gone in own if tie not in spared]
             with anatomy.trying(anatomy.without(main)):
-                changes[owner] = found = _find_changes(owner, main)
+                changes[owner] = found = _find_changes(owner, partial(_width_guesses, main))
             by_owner[owner] = main if found else own
     return [entry for own in by_owner.values() for entry in own], changes
+
+
+def fit_depth(anatomy: Anatomy, levels: Sequence[Level]) -> dict[Any, Changes | None]:
+    """What each model's config needs once `levels` are deleted, if it can describe that."""
+    holders = {anatomy.place(x.path)[0]: _owners(anatomy, x.path)[:1] for x in levels}
+    before = {holder: len(holder) for holder in holders}
+    with anatomy.trying({}):
+        delete(anatomy, levels)
+        guesses = partial(_depth_guesses, [(n, len(holder)) for holder, n in before.items()])
+        owners = {owner for found in holders.values() for owner in found}
+        return {owner: _find_changes(owner, guesses) for owner in owners}
 
 
 def apply(config: Any, changes: Changes) -> None:
@@ -89,39 +100,54 @@ def apply(config: Any, changes: Changes) -> None:
         put(field, value)
 
 
-def _owners(anatomy: Anatomy, tie: Tie) -> list[Any]:
+def _owners(anatomy: Anatomy, name: str) -> list[Any]:
     """The Hugging Face models that hold it, from the outermost."""
-    parts = tie.name.split(".")
+    parts = name.split(".")
     modules = (anatomy.place(".".join(parts[: n + 1]))[0] for n in range(len(parts)))
     return [
         x for x in modules if any(base.__name__ == "PreTrainedModel" for base in type(x).__mro__)
     ]
 
 
-def _find_changes(model: Any, removal: Removal) -> Changes | None:
+def _find_changes(model: Any, guesses: Callable[[Any], Iterator[Changes]]) -> Changes | None:
     """Keeps each guess that brings the built model's shapes nearer to those of `model`."""
     settings, changes = model.config.to_dict(), Changes()
     wanted = {name: x.shape for name, x in model.state_dict().items()}
 
-    def misfits(guess: Changes) -> float:
+    def misfits(guess: Changes) -> tuple[float, int]:
+        """The tensors that only one of the two has, and the sizes that differ in the others."""
         apply(edited := copy.deepcopy(settings), changes | guess)
         try:
             with torch.device("meta"):
                 built = type(model)(type(model.config).from_dict(edited)).state_dict()
         except Exception:  # Each architecture refuses sizes in its own way.
-            return torch.inf
-        if built.keys() != wanted.keys():
-            return torch.inf
-        return sum(
-            a != b for n, x in built.items() for a, b in zip(x.shape, wanted[n], strict=True)
-        )
+            return torch.inf, 0
+        both = built.keys() & wanted.keys()
+        sizes = (zip(built[name].shape, wanted[name], strict=True) for name in both)
+        return len(built.keys() ^ wanted.keys()), sum(a != b for own in sizes for a, b in own)
 
     left = misfits({})
+    for guess in guesses(settings):
+        if any(left) and not guess.keys() & changes.keys() and (found := misfits(guess)) < left:
+            changes, left = changes | guess, found
+    return changes if changes and not any(left) else None
+
+
+def _depth_guesses(depths: list[tuple[int, int]], settings: dict[str, Any]) -> Iterator[Changes]:
+    """A count changes together with the lists beside it that have an entry for each layer."""
+    for (before, kept), (field, value) in product(depths, _fields(settings)):
+        if value == before:
+            node = reduce(getitem, field[:-1], settings)  # type: ignore[arg-type]
+            yield {field: kept} | {
+                (*field[:-1], name): own[:kept]
+                for name, own in (node.items() if isinstance(node, dict) else ())
+                if "layer" in str(name) and isinstance(own, list) and len(own) == before
+            }
+
+
+def _width_guesses(removal: Removal, settings: dict[str, Any]) -> Iterator[Changes]:
     for kind in dict.fromkeys((tie.is_heads, tie.width, int((~x).sum())) for tie, x in removal):
-        for guess in _guesses(settings, *kind):
-            if left and not guess.keys() & changes.keys() and (found := misfits(guess)) < left:
-                changes, left = changes | guess, found
-    return changes if changes and not left else None
+        yield from _guesses(settings, *kind)
 
 
 def _guesses(settings: dict[str, Any], is_heads: bool, width: int, kept: int) -> Iterator[Changes]:

@@ -158,6 +158,8 @@ class _NoDropout(TorchFunctionMode):
         name, args, kwargs = getattr(func, "__name__", ""), list(args), dict(kwargs or {})
         if "dropout" in name and args and not name.startswith(("native", "_")):
             return args[0]
+        if name == "scaled_dot_product_attention" and not all(x.numel() for x in args[:3]):
+            raise ValueError("attention has no heads")  # Its kernel would kill the process.
         if "dropout_p" in kwargs:
             kwargs["dropout_p"] = 0.0
         elif len(args) > _DROPOUT_PLACES.get(name, len(args)):

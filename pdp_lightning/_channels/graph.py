@@ -39,12 +39,12 @@ def find_wiring(
     nodes = nodes or _without_teachers([node for node, _ in counted or ()], frozen)
     totals: Counter[tuple] = Counter()
     for node in nodes:
-        totals[node.weight, tuple(map(graph.shares, node.factors))] += node.macs
-    wiring.costs = [Cost(n, weight, list(map(dict, f))) for (weight, f), n in totals.items()]
+        totals[node.weight, tuple(map(graph.shares, node.factors)), node.path] += node.macs
+    wiring.costs = [Cost(n, x, list(map(dict, f)), path) for (x, f, path), n in totals.items()]
     written: Counter[tuple] = Counter()
-    for labels, size in recorder.passes[:passes] if needs_costs else ():
-        written[graph.shares(labels)] += size
-    wiring.passes = [Cost(size, None, [dict(shares)]) for shares, size in written.items() if shares]
+    for labels, size, path in recorder.passes[:passes] if needs_costs else ():
+        written[graph.shares(labels), path] += size
+    wiring.passes = [Cost(n, None, [dict(x)], path) for (x, path), n in written.items() if x]
     return wiring
 
 

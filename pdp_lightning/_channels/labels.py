@@ -24,6 +24,8 @@ class Node:
 
     place: str
     parents: list[Node]
+    path: str = ""
+    """Of the module that runs it."""
     pairs: list[Tensor] = field(default_factory=list)
     """Two rows of labels that can only go together."""
     blocked: list[tuple[Tensor, str]] = field(default_factory=list)

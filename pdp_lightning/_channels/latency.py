@@ -1,46 +1,52 @@
 """A model's time as a function of its widths, fitted to a few shrunk copies that are timed.
 
-Time is taken as a sum of four parts: products with weights, other products, passes over the
-activations, and what no width changes. One rate for each is fitted.
+Time is taken as a sum of five parts: products with weights, other products, passes over the
+activations, what each layer takes at any width, and the rest. One rate for each is fitted.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 import numpy as np
 
+from pdp_lightning._channels.depth import delete
 from pdp_lightning._channels.dry_run import Subject
 from pdp_lightning._channels.surgery import Anatomy
-from pdp_lightning._channels.ties import Cost, Tie, Wiring, multiples_for
+from pdp_lightning._channels.ties import Cost, Level, Tie, Wiring, multiples_for
 from pdp_lightning._channels.timing import median_seconds
 from pdp_lightning._weights.blocks import Array
 
 _KEPT_SHARES = (0.8, 0.65, 0.5, 0.4, 0.3, 0.22, 0.15, 0.1, 0.05, 0.01)
+# Shares of the widths that are kept, each with a share of the layers that is deleted.
+_SHALLOW = ((0.9, 0.7), (0.7, 0.3), (0.4, 0.5), (0.2, 0.3), (0.15, 1.0))
 _SECONDS_PER_SHAPE = 0.1
 _UNIT = 10**9
 
 
-def time_costs(subject: Subject, wiring: Wiring, speedup: float) -> None:
+def time_costs(subject: Subject, wiring: Wiring, levels: Sequence[Level], speedup: float) -> None:
     """Replace the operations in `wiring.costs` by billionths of the dense model's time."""
     parts = [
         [cost for cost in wiring.costs if cost.weight],
         [cost for cost in wiring.costs if not cost.weight],
         wiring.passes,
+        [Cost(1, None, [], level.path) for level in levels],
         [Cost(1, None, [])],
     ]
     anatomy, sizes, times = Anatomy(subject.model), [], []
     dense = _seconds(subject)
-    for lost in _shapes(wiring.ties):
+    for lost, gone in _shapes(wiring.ties, levels):
         removal = [(tie, np.arange(tie.width) < lost[tie.name]) for tie in wiring.ties]
         with anatomy.trying(anatomy.without(removal)):
+            delete(anatomy, gone)
             own = _seconds(subject)
         before, dense = dense, _seconds(subject)  # The machine's speed may drift.
         times.append(2 * own / (before + dense))
         shares = {tie.name: lost[tie.name] / tie.width for tie in wiring.ties}
-        sizes.append([_left(part, shares) for part in parts])
+        left = (Wiring(costs=part).without(gone).costs for part in parts)
+        sizes.append([sum(cost.left(shares) for cost in part) for part in left])
     rates = _fit(np.array(sizes), np.array(times), 1 / speedup)
     wiring.costs = [
         cost._replace(macs=round(_UNIT * rate * cost.macs))
@@ -55,24 +61,21 @@ def _seconds(subject: Subject) -> float:
         return median_seconds([run], _SECONDS_PER_SHAPE)[0]
 
 
-def _shapes(ties: Sequence[Tie]) -> Iterator[dict[str, int]]:
+def _shapes(
+    ties: Sequence[Tie], levels: Sequence[Level]
+) -> Iterator[tuple[dict[str, int], Sequence[Level]]]:
     """What each tie loses. They differ, as a run's do, so that the parts can be told apart."""
     random = np.random.default_rng(0)
-    for number, share in enumerate(_KEPT_SHARES):
+    shallow = [(share, levels[: math.ceil(gone * len(levels))]) for share, gone in _SHALLOW]
+    shapes = [(share, levels[:0]) for share in _KEPT_SHARES] + shallow * bool(levels)
+    for number, (share, gone) in enumerate(shapes):
         lost = {}
         for tie in ties:
             lean = 1.4 if tie.is_heads == bool(number % 2) else 1 / 1.4
-            multiple = 1 if tie.is_heads else multiples_for(tie.width)[0]
+            multiple = 1 if tie.is_heads else max(multiples_for(tie.width)[0], tie.step)
             kept = multiple * round(share * lean * random.uniform(0.7, 1.3) * tie.width / multiple)
-            lost[tie.name] = tie.width - min(max(kept, 1), tie.width)
-        yield lost
-
-
-def _left(costs: Sequence[Cost], lost: Mapping[str, float]) -> float:
-    def side(shares: Mapping[str, float]) -> float:
-        return 1 - sum(share * lost.get(name, 0) for name, share in shares.items())
-
-    return sum(cost.macs * math.prod(map(side, cost.factors)) for cost in costs)
+            lost[tie.name] = tie.width - min(max(kept, tie.step), tie.width)
+        yield lost, gone
 
 
 def _fit(sizes: Array, times: Array, goal: float) -> Array:

@@ -21,7 +21,7 @@ from pdp_lightning._channels.operations import Product, Uncountable, products
 from pdp_lightning._channels.outputs import tensors_in
 from pdp_lightning._channels.rules import Call, follow, keeps_groups_whole
 from pdp_lightning._channels.ties import Wiring
-from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
+from pdp_lightning._weights.layers import experts_input_axis, has_matrix, input_axis, plain_name
 
 
 class Axis(NamedTuple):
@@ -40,15 +40,15 @@ class Recorder(TorchDispatchMode):
         self._model, self._in_forward, self._is_backward = model, in_forward, ModuleTracker()
         self._values = WeakIdKeyDictionary()
         """By memory, and not by tensor: a subclass wraps results in a way that no mode sees."""
-        self._places = ["the model"]
+        self._places = [("the model", "")]
         self.axes: list[Axis] = []
         self.label_count = FIXED + 1
         self.ends: list[Node] = []
         """Those that count whether or not their results are used."""
         self.products: list[tuple[Node, bool]] = []
         """Each with whether it ran inside the model's forward."""
-        self.passes: list[tuple[Tensor, int]] = []
-        """The labels and the size of each result that is written and has channels."""
+        self.passes: list[tuple[Tensor, int, str]] = []
+        """The labels, the size and the module of each result that is written and has channels."""
         self.uncountable: Uncountable | None = None
         owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
         for path, module in model.named_modules():
@@ -62,7 +62,7 @@ class Recorder(TorchDispatchMode):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        def enter(place: str, *_: object) -> None:
+        def enter(place: tuple[str, str], *_: object) -> None:
             self._places.append(place)
 
         def leave(*_: object) -> None:
@@ -71,7 +71,7 @@ class Recorder(TorchDispatchMode):
         with ExitStack() as stack:
             for name, module in self._model.named_modules():
                 if name and not isinstance(module, torch.jit.ScriptModule):
-                    place = f"the {type(module).__name__} {plain_name(name)}"
+                    place = f"the {type(module).__name__} {plain_name(name)}", plain_name(name)
                     stack.enter_context(module.register_forward_pre_hook(partial(enter, place)))
                     stack.enter_context(module.register_forward_hook(leave, always_call=True))
             with self:
@@ -90,7 +90,8 @@ class Recorder(TorchDispatchMode):
         if not (operands and outputs) or self._is_backward.is_bw:
             return result
         name = packet.__name__.rstrip("_")
-        node = Node(f"{name} in {self._places[-1]}", [x.node for _, x in operands if x.node])
+        place, path = self._places[-1]
+        node = Node(f"{name} in {place}", [x.node for _, x in operands if x.node], path)
         schema = func._schema.arguments
         arguments = {argument.name: argument.default_value for argument in schema}
         arguments |= dict(zip(arguments, args, strict=False)) | kwargs
@@ -104,7 +105,7 @@ class Recorder(TorchDispatchMode):
                 value = Value()
             self._note(output, value._replace(node=node, shape=output.shape))
             if value.channels is not None and not (func.is_view or "view" in name):
-                self.passes.append((value.channels, output.numel()))
+                self.passes.append((value.channels, output.numel(), path))
         try:
             self._count(node, products(func, args, kwargs, result))
         except Uncountable as error:
@@ -115,7 +116,7 @@ class Recorder(TorchDispatchMode):
 
     def _count(self, node: Node, found: list[Product]) -> None:
         for macs, factors in found:  # A recurrent layer has one for each of its weights.
-            own = node if len(found) == 1 else Node(node.place, [node])
+            own = node if len(found) == 1 else Node(node.place, [node], node.path)
             if not (own.weight or own.factors):
                 values = map(self._value, reversed(factors))
                 own.weight = next((x.name for x in values if x.name and not x.active), None)
@@ -141,6 +142,10 @@ class Recorder(TorchDispatchMode):
                 inputs = 1  # Groups lie along the first axis, also when transposed.
             outputs = self._new_axis(name, tensor, 1 - inputs, masked=True)
             read = self._new_axis(name, tensor, inputs, masked=False)
+            return Value(outputs, name=name, inputs=read, shape=tensor.shape)
+        if owner is not None and (side := experts_input_axis(name, owner, tensor)):
+            outputs = self._new_axis(name, tensor, 3 - side, masked=True)
+            read = self._new_axis(name, tensor, side, masked=False)
             return Value(outputs, name=name, inputs=read, shape=tensor.shape)
         if tensor.numel() == 1:
             return Value(shape=tensor.shape)

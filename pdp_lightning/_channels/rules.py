@@ -41,6 +41,8 @@ def follow(call: Call) -> list[Value]:
     rule: Callable[[Call], list[Value]]
     if "scaled_dot_product" in call.name:
         rule = _attention
+    elif "grouped_mm" in call.name:
+        rule = _grouped_product
     elif "batch_norm" in call.name:
         rule = _batch_norm
     elif call.name.startswith("new_"):
@@ -136,7 +138,9 @@ def _pick(call: Call) -> list[Value]:
     """Code picks parameters' rows by their widths, but channels by their places."""
     tensor, value = call.operands[0]
     is_whole = tensor.shape == call.outputs[0].shape
-    return _along_dim(call) if value.active and not is_whole else _move(call)
+    # Queries, keys and values that one layer computes are parted by the numbers of heads.
+    is_fused = "qkv" in (value.name or "") and call.name == "slice" and tensor.ndim == 3
+    return _along_dim(call) if value.active and not (is_whole or is_fused) else _move(call)
 
 
 def _dim_name(call: Call) -> str | None:
@@ -177,7 +181,10 @@ def _index(call: Call) -> list[Value]:
             first = torch.zeros((1,) * (1 if is_mask else index.ndim), dtype=torch.long).cpu()
             firsts += [first] * (index.ndim if is_mask else 1)
     labels = call.node.mix(_labels(value), [n for n, x in enumerate(firsts) if x is not None])
-    return [Value(torch.ops.aten.index(labels, firsts), value.active, value.name)]
+    inputs = None if value.inputs is None else torch.ops.aten.index(value.inputs, firsts)
+    is_stack = len(value.shape) == 3 and len(call.arguments["indices"]) == 1  # Experts are picked.
+    picked = torch.ops.aten.index(labels, firsts)
+    return [Value(picked, value.active, value.name, inputs if is_stack else None)]
 
 
 def _embedding(call: Call) -> list[Value]:
@@ -305,6 +312,15 @@ def _product(call: Call) -> list[Value]:
         node.factors = [_labels(value)]
         node.heads += node.factors * is_attention
     return [_combine(node, [(call.outputs[0], value), *added], ndim)] * value.varies
+
+
+def _grouped_product(call: Call) -> list[Value]:
+    """Each row meets one expert's matrix. All experts have the same channels."""
+    (_, read), (_, weight) = call.operands[:2]
+    if weight.inputs is None:
+        return _computed(call)
+    first = weight._replace(labels=_labels(weight)[0], inputs=weight.inputs[0])
+    return [_linear(call.node, read, first, -1)]
 
 
 def _linear(node: Node, read: Value, weight: Value, summed: int) -> Value:

@@ -57,6 +57,8 @@ def can_shrink(module: nn.Module, full: Sequence[int], small: Sequence[int]) -> 
         return False
     is_matrix = has_matrix(module) or isinstance(module, nn.MultiheadAttention)
     axes = [0, 1] if is_matrix else [axis for axis, size in enumerate(full) if size > 1][-1:]
+    if len(full) == 3 and "expert" in type(module).__name__.lower():
+        axes = [1, 2]
     pairs = enumerate(zip(full, small, strict=True))
     return all(old == new or (axis in axes and new < old) for axis, (old, new) in pairs)
 

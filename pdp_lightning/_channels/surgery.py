@@ -29,6 +29,9 @@ class Anatomy:
     def __getitem__(self, name: str) -> Tensor:
         return getattr(*self.place(name))
 
+    def module(self, path: str) -> Any:
+        return self._modules[path]
+
     def place(self, name: str) -> tuple[Any, str]:
         path, _, attribute = plain_name(name).rpartition(".")
         return self._modules[path], attribute

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 # Kernels are fastest on multiples of 16. Narrow layers need finer steps, and so do last channels.
@@ -39,6 +41,8 @@ class Tie(NamedTuple):
     """Whether all can go, as they make up a sublayer beside a residual connection."""
     storable: list[int] | None = None
     """The widths that the model's Hugging Face config can describe, if that is not all."""
+    step: int = 1
+    """What its width has to be a multiple of, for its kernel to run."""
 
     @property
     def name(self) -> str:
@@ -52,6 +56,24 @@ class Cost(NamedTuple):
     weight: str | None
     factors: list[dict[str, float]]
     """The sides of the product. For each, the share of it that each tie makes up."""
+    path: str = ""
+    """Of the module that runs them."""
+
+    def left(self, lost: Mapping[str, float]) -> float:
+        """When each tie has lost that share of its width."""
+        sides = (sum(x * lost.get(name, 0) for name, x in side.items()) for side in self.factors)
+        return self.macs * math.prod(1 - gone for gone in sides)
+
+
+class Level(NamedTuple):
+    """One of a model's repeated layers, such as a transformer's block."""
+
+    path: str
+    norms: tuple[str, str] | None = None
+    """If it ends in a LayerNorm: the one that gives it its input, and that last one."""
+
+    def holds(self, name: str) -> bool:
+        return f"{name}.".startswith(f"{self.path}.")
 
 
 class Request(NamedTuple):
@@ -61,12 +83,15 @@ class Request(NamedTuple):
     """The one that asks for it."""
     channels: bool
     heads: bool
-    budget: bool
-    """Whether channels or heads are chosen by their cost."""
+    budget: float | None
+    """The share of the cost that is kept, if channels or heads are chosen by that."""
     counts: bool
     """Whether it needs the costs."""
-    is_even: bool
+    is_even: bool | None
+    """None leaves it to the model: one that has a config gets a shape which that describes."""
     speedup: float | None = None
+    include: Any = None
+    exclude: Any = None
 
 
 @dataclass
@@ -74,6 +99,7 @@ class Wiring:
     OUTPUTS: ClassVar[str] = "its channels are the model's outputs"
     UNSEEN: ClassVar[str] = "not called as a linear or convolution layer of its own"
     NO_HEADS: ClassVar[str] = "it has no attention heads"
+    DELETED: ClassVar[str] = "deleted with its whole layer"
     FIXED_HEADS: ClassVar[str] = "removing a dead head"
 
     ties: list[Tie] = field(default_factory=list)
@@ -81,7 +107,10 @@ class Wiring:
     """Why the other matrices keep their channels."""
     costs: list[Cost] = field(default_factory=list)
     dense: int | None = None
-    """What the dense model was measured to cost, if the costs are times."""
+    """What the dense model costs, if that is not the sum of `costs`."""
+    deleted: list[Level] = field(default_factory=list)
+    is_even: bool = False
+    """Whether layers that are alike have to keep the same widths."""
     passes: list[Cost] = field(default_factory=list)
     """The entries that operations write. They serve the timing, and are not stored."""
 
@@ -89,13 +118,31 @@ class Wiring:
         self.ties.remove(tie)
         self.reasons |= dict.fromkeys((part.name for part in tie.masked), reason)
 
+    def without(self, levels: Sequence[Level]) -> Wiring:
+        def stays(name: str) -> bool:
+            return not any(level.holds(name) for level in levels)
+
+        return replace(
+            self,
+            ties=[tie for tie in self.ties if stays(tie.name)],
+            costs=[cost for cost in self.costs if stays(cost.path)],
+            dense=self.dense or sum(cost.macs for cost in self.costs),
+            deleted=list(levels),
+        )
+
+    def reason(self, name: str) -> str:
+        if any(level.holds(name) for level in self.deleted):
+            return self.DELETED
+        return self.reasons.get(name, self.UNSEEN)
+
     def state(self) -> dict[str, Any]:
         ties = [
             [width, [list(part) for part in masked], [list(part) for part in readers], *rest]
             for width, masked, readers, *rest in self.ties
         ]
         costs = [list(cost) for cost in self.costs]
-        return {"ties": ties, "reasons": self.reasons, "costs": costs, "dense": self.dense}
+        shape = {"deleted": [list(level) for level in self.deleted], "is_even": self.is_even}
+        return {"ties": ties, "reasons": self.reasons, "costs": costs, "dense": self.dense} | shape
 
     @classmethod
     def restored(cls, state: dict[str, Any]) -> Wiring:
@@ -104,4 +151,5 @@ class Wiring:
             for width, masked, readers, *rest in state["ties"]
         ]
         costs = [Cost(*cost) for cost in state.get("costs", [])]
-        return cls(ties, dict(state["reasons"]), costs, state.get("dense"))
+        shape = [Level(*level) for level in state.get("deleted", [])], state.get("is_even", False)
+        return cls(ties, dict(state["reasons"]), costs, state.get("dense"), *shape)

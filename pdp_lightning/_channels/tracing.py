@@ -12,16 +12,28 @@ import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
-from pdp_lightning._channels.configs import fit_configs, has_config, incidental, storable_widths
+from pdp_lightning._channels.configs import (
+    fit_configs,
+    fit_depth,
+    has_config,
+    incidental,
+    storable_widths,
+)
+from pdp_lightning._channels.depth import (
+    can_delete,
+    choose_levels,
+    find_levels,
+    in_order_of_deletion,
+)
 from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.latency import time_costs
 from pdp_lightning._channels.operations import Uncountable
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.surgery import Anatomy
-from pdp_lightning._channels.ties import Request, Tie, Wiring
+from pdp_lightning._channels.ties import Level, Request, Tie, Wiring
 from pdp_lightning._warn import warn
-from pdp_lightning._weights.layers import is_linear, plain_name
+from pdp_lightning._weights.layers import experts_input_axis, is_linear, plain_name, take_inventory
 from pdp_lightning._weights.shards import is_sharded
 
 # An odd share, so that channels which only seem independent do not pass by symmetry.
@@ -30,8 +42,9 @@ _TRIED_SHARE = 0.37
 _COPIED_SHARE, _FEW_BYTES = 1 / 4, 2**27
 EVEN_SHAPES = (
     "A config needs equal feed-forward widths, and all heads or else head_dim and equal heads. "
-    'With macs=, allocation="uniform" gives those.'
+    "macs= and speedup= give those if no layer is excluded or frozen, and `allocation` is left out."
 )
+_EXPERTS_STEP = 8  # Grouped products need rows of a multiple of 16 bytes.
 
 
 def trace_forward(model: nn.Module, example_input: object, request: Request) -> Wiring:
@@ -59,7 +72,8 @@ def trace(
             f"{request.argument} does not support FSDP2, as a sharded model cannot be "
             f"traced. Use DDP, or {advice}."
         )
-    frozen = {plain_name(name) for name, x in model.named_parameters() if not x.requires_grad}
+    matrices = ((name, x) for name, x in model.named_parameters() if not is_lazy(x) and x.ndim > 1)
+    frozen = {plain_name(name) for name, x in matrices if not x.requires_grad}
     with torch.inference_mode(False):
         try:
             wiring = find_wiring(subject := copy_to_trace().prepared(), request.counts, frozen)
@@ -71,20 +85,68 @@ def trace(
                 f"{request.argument} traces {traced} on a copy of the model, and that "
                 f"failed: {type(error).__name__}: {error}. Make both possible, or {advice}."
             ) from error
-        anatomy = Anatomy(subject.model)
-        spared = incidental(anatomy, wiring.ties) if request.budget else []
-        for tie in list(wiring.ties):
-            if tie.is_heads and not request.heads:
-                wiring.reject(tie, 'its channels are heads, which macs= or pattern="head" prunes')
-            elif not (tie.is_heads or request.channels):
-                wiring.reject(tie, Wiring.NO_HEADS)
-            elif tie in spared:
-                wiring.reject(tie, "no Hugging Face config could describe it with fewer channels")
-        _verify(subject, wiring, may_empty=request.budget)
-        _check_configs(anatomy, wiring, request)
-        if request.speedup and wiring.ties:
-            time_costs(subject, wiring, request.speedup)
-    return wiring
+        _reject_unwanted(Anatomy(subject.model), wiring, request)
+        _verify(subject, wiring, may_empty=bool(request.budget))
+        spared = _spared_matrices(model, request) | frozen
+        _check_configs(Anatomy(subject.model), wiring, spared, request)
+        return _with_depth(subject, wiring, spared, request) if request.budget else wiring
+
+
+def _spared_matrices(model: nn.Module, request: Request) -> set[str]:
+    inventory = take_inventory(model, request.include, request.exclude, strict=False)
+    shared = [layer for layer in inventory.matrices if len(layer.names) > 1]
+    return {name for layer in [*inventory.skipped, *shared] for name in layer.names}
+
+
+def _free(ties: Sequence[Tie], spared: set[str]) -> list[Tie]:
+    return [tie for tie in ties if not any(part.name in spared for part in tie.masked)]
+
+
+def _reject_unwanted(anatomy: Anatomy, wiring: Wiring, request: Request) -> None:
+    spared = incidental(anatomy, wiring.ties) if request.budget else []
+    wiring.ties = [
+        tie._replace(step=_EXPERTS_STEP) if _is_of_experts(anatomy, tie) else tie
+        for tie in wiring.ties
+    ]
+    for tie in list(wiring.ties):
+        if tie.is_heads and not request.heads:
+            wiring.reject(tie, 'its channels are heads, which macs= or pattern="head" prunes')
+        elif not (tie.is_heads or request.channels):
+            wiring.reject(tie, Wiring.NO_HEADS)
+        elif tie.step > 1 and not request.budget:
+            wiring.reject(tie, "its channels are those of experts, which macs= or speedup= prunes")
+        elif tie in spared:
+            wiring.reject(tie, "no Hugging Face config could describe it with fewer channels")
+
+
+def _is_of_experts(anatomy: Anatomy, tie: Tie) -> bool:
+    return bool(experts_input_axis(tie.name, anatomy.place(tie.name)[0], anatomy[tie.name]))
+
+
+def _with_depth(subject: Subject, wiring: Wiring, spared: set[str], request: Request) -> Wiring:
+    """Time the model if need be, and leave out the layers that the budget does better without."""
+    anatomy = Anatomy(subject.model)
+
+    def can_go(level: Level) -> bool:
+        """All of it is ours to prune, and it shares no channels with the rest."""
+        inside = ({level.holds(part.name) for part in x.masked + x.readers} for x in wiring.ties)
+        return not any(map(level.holds, spared)) and all(len(own) == 1 for own in inside)
+
+    def if_deletable(levels: list[Level]) -> list[Level]:
+        works = levels and can_delete(subject, levels) and all(fit_depth(anatomy, levels).values())
+        return levels if works else []
+
+    found = find_levels(subject) if request.channels else []
+    levels = in_order_of_deletion(anatomy, [own for own in found if can_go(own.level)])
+    if request.speedup and wiring.ties:
+        time_costs(subject, wiring, levels := if_deletable(levels), request.speedup)
+
+    def least_width(tie: Tie) -> int:
+        return min(tie.storable or [tie.step]) if wiring.is_even else tie.step * (not tie.optional)
+
+    least = {tie.name: least_width(tie) / tie.width for tie in _free(wiring.ties, spared)}
+    chosen = choose_levels(anatomy, levels, wiring, least, 0.95 * (request.budget or 1))
+    return wiring.without(if_deletable(chosen))
 
 
 def stand_ins(model: nn.Module) -> dict[int, object]:
@@ -115,27 +177,31 @@ def _verify(subject: Subject, wiring: Wiring, may_empty: bool) -> None:
     ]
 
 
-def _check_configs(anatomy: Anatomy, wiring: Wiring, request: Request) -> None:
-    """`shrink` would find out only after the training."""
+def _check_configs(anatomy: Anatomy, wiring: Wiring, spared: set[str], request: Request) -> None:
+    """Decides on `is_even`. `shrink` would find out only after the training that no config fits."""
 
     def can_describe(ties: list[Tie]) -> bool:
-        kept = [(x.storable or [])[:1] * request.budget or [max(1, x.width // 2)] for x in ties]
+        least = [(x.storable or [])[: bool(request.budget)] for x in ties]
+        kept = [own or [max(1, x.width // 2)] for x, own in zip(ties, least, strict=True)]
         removal = [(x, np.arange(x.width) >= n) for x, [n] in zip(ties, kept, strict=True)]
         return all(fit_configs(anatomy, [own for own in removal if own[1].any()])[1].values())
 
-    ties = [tie for tie in wiring.ties if has_config(anatomy, tie)]
-    if not ties or (request.is_even and can_describe(ties)):
+    wiring.is_even = bool(request.is_even)
+    if not (ties := [tie for tie in _free(wiring.ties, spared) if has_config(anatomy, tie)]):
         return
-    if request.is_even and request.budget and can_describe([x for x in ties if not x.is_heads]):
-        wiring.ties = [
-            tie._replace(storable=[tie.width]) if tie.is_heads and tie in ties else tie
-            for tie in wiring.ties
-        ]
-    else:
+    tries = request.channels if request.is_even is None else request.is_even
+    heads = [tie for tie in ties if tie.is_heads and request.budget]
+    if tries and can_describe(ties):
+        heads = [tie for tie in heads if tie.storable == [tie.width]]
+    elif not (tries and heads and can_describe([tie for tie in ties if tie not in heads])):
         warn(
             "No config can describe the model once it is shrunk, so save_pretrained will refuse "
             f"it. It can be stored with save_sparse, torch.export or ONNX. {EVEN_SHAPES}"
         )
+        return
+    wiring.is_even = True
+    for tie in heads:
+        wiring.reject(tie, "its config cannot describe fewer heads")
 
 
 def _failures(subject: Subject, ties: Sequence[Tie], share: float) -> Iterator[tuple[Tie, str]]:
@@ -163,6 +229,7 @@ def _trial(subject: Subject, anatomy: Anatomy, ties: Sequence[Tie], share: float
         seen[kind := re.sub(r"\d+", "", tie.name)] += 1
         count = max(1, int(share * tie.width))
         count += seen[kind] % 2 == 0 and count + 1 < tie.width
+        count += (tie.width - count) % tie.step
         removal.append((tie, order(tie.width) < count))
     for training in subject.modes:
         with anatomy.trying(anatomy.zeroed(removal)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -14,6 +14,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from pdp_lightning._channels.outputs import relative_change, tolerance_of
+from pdp_lightning._weights.structure import repeated_modules
 
 
 class Call:
@@ -120,7 +121,7 @@ def find_blocks(model: nn.Module, batch: Call) -> list[Repeated]:
         seen[path][-1].output_copies.extend(_copies(tree_leaves(output)))
 
     with ExitStack() as hooks, BaseTorchFunctionMode():
-        for path, module in _alike(model):
+        for path, module in repeated_modules(model):
             before = module.register_forward_pre_hook(partial(enter, path), with_kwargs=True)
             hooks.enter_context(before)
             hooks.enter_context(module.register_forward_hook(partial(leave, path)))
@@ -133,20 +134,6 @@ def find_blocks(model: nn.Module, batch: Call) -> list[Repeated]:
         blocks.append(Repeated(path, previous and _link(previous, own)))
         previous = own
     return blocks
-
-
-def _alike(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost modules that stand in a list with others of their class, and hold layers."""
-    children = dict(module.named_children())
-    kinds = [type(child) for child in children.values()]
-    for name, child in children.items():
-        is_listed = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-        has_layers = any(p.ndim > 1 for part in child.children() for p in part.parameters())
-        is_callable = type(child).forward is not nn.Module.forward
-        if is_listed and has_layers and is_callable and kinds.count(type(child)) > 1:
-            yield prefix + name, child
-        else:
-            yield from _alike(child, f"{prefix}{name}.")
 
 
 def _link(before: _Seen, after: _Seen) -> dict[int, int] | None:

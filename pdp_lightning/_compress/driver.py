@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
-from itertools import islice
+from itertools import dropwhile, islice, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -184,7 +184,7 @@ class _Job:
             run.keeper.name = partial(str, stage.block.path)
         pairs = enumerate(zip(self._ours.calls, self._theirs.calls, strict=True))
         usable = [number for number, calls in pairs if all(calls)]
-        loss = partial(self._error, stage.block.path, usable)
+        loss = partial(self._error, stage.block.path, usable, self._compared_blocks(run))
         yield from train(run, loss, len(usable), self._steps, bookmark)
         module.requires_grad_(False)
 
@@ -194,12 +194,17 @@ class _Job:
         is_pruned = zeros > PRUNED_BEFORE * sum(layer.size for layer in stage.layers)
         return bool(stage.zeros) and not (is_pruned and self._method.keep_zeros)
 
-    def _error(self, path: str, usable: list[int], number: int) -> Tensor:
+    def _compared_blocks(self, run: Run) -> list[str]:
+        """A block that is followed by deleted ones has to give what the last of those gave."""
+        deleted = {level.path for level in run.roster.wiring.deleted} if run.roster.wiring else ()
+        paths = list(dropwhile(lambda x: x in deleted, (block.path for block in self._blocks)))
+        return [path for path, after in pairwise([*paths, ""]) if after not in deleted]
+
+    def _error(self, path: str, usable: list[int], blocks: list[str], number: int) -> Tensor:
         call, padding = self._ours.calls[usable[number]], self._paddings[usable[number]]
         assert call
         if self._is_whole:
-            paths = [block.path for block in self._blocks]
-            return losses.model_error(self._student, self._teacher, paths, call, padding)
+            return losses.model_error(self._student, self._teacher, blocks, call, padding)
         # It gets the pruned model's inputs, and so learns to mend the errors before it.
         found = call.on(self._student.get_submodule(path))
         return losses.error(found, self._theirs.outputs()[usable[number]], padding, path)

@@ -11,6 +11,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
+from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core.pace import LONGEST_WAIT, Pace
 from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
@@ -28,6 +29,7 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
     skipped = roster.idle | roster.unfit | inventory.skipped
     verdicts = dict.fromkeys(engine.layers, "pruned")
     verdicts |= {layer: f"skipped: {reason}" for layer, reason in skipped.items()}
+    verdicts |= {layer: why for layer, why in skipped.items() if why == Wiring.DELETED}
     if len(verdicts) > _MAX_ROWS:  # The place that a reason names differs from layer to layer.
         verdicts = {x: re.sub(r"( in the \w+) \S+", r"\1", why) for x, why in verdicts.items()}
     table = _table(f"{_title(engine)}: plan", ["weights"], "pruning")
@@ -44,6 +46,8 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
         notes = [f"Target: {_target(engine)}. {_timing(pace)}"]
     else:
         notes = [f"No target: training decides how many of {engine.sizes.sum():,} weights go."]
+    if roster.wiring and (deleted := [level.path for level in roster.wiring.deleted]):
+        notes.append(f"Switched off from the start, for shrink to delete: {', '.join(deleted)}.")
     if not engine.settled:
         which = "are those of the soft mask" if soft_validation else "can dip deeply"
         also = f"{which}, and " * (

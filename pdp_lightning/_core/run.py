@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from pdp_lightning._channels.bypass import Bypass
 from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core import delivery, messages, warnings
 from pdp_lightning._core import state as stored
@@ -74,6 +75,7 @@ class Run(stored.Results):
     def begin(self, origin: int = 0) -> None:
         self.pace.begin(origin)
         self._start(self._scope(members=()), origin, record=None)
+        self._bypass.open()  # Only now, as a run that is refused leaves the model as it was.
         warnings.warn_of_adapters(self.engine, self.roster)
 
     def resume(self, state: State) -> None:
@@ -136,6 +138,7 @@ class Run(stored.Results):
         engine, roster, was_settled = self.engine, self.roster, self.is_settled
         self._reshard()
         self._adapters.close()
+        self._bypass.hold()
         self.pace.advance(position, time_left)
         self._follow_pace()
         engine.advance(position)
@@ -223,6 +226,7 @@ class Run(stored.Results):
     def mask_swapped_weights(self, undoable: bool) -> None:
         """An average needs the mask. The best epoch's weights, restored, have one of their own."""
         self.rest()
+        self._bypass.hold()
         if not self.engine.is_pruned():
             self.engine.swapper.mask_edits(refill=self.host.averages, undoable=undoable)
 
@@ -308,6 +312,7 @@ class Run(stored.Results):
         if self.host.folder:
             self.keeper = RecordKeeper(self.host.folder, self.roster.inventory.candidates, record)
         self._build(scope, start)
+        self._bypass = Bypass(self.model, scope.wiring.deleted)
         self.is_started = True
         self.hold_judges()
         if self.host.prints:
@@ -367,6 +372,7 @@ class Run(stored.Results):
         """Leave a step or a validation that was cut short."""
         self._reshard()
         self._adapters.close()
+        self._bypass.hold()
         self.roster.stop_watching()
         self.engine.swapper.put_back()
         if self.is_training:

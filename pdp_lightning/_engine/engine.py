@@ -167,8 +167,9 @@ class Engine:
         self.pruned = held.copy()
         sparsity = method.sparsity if method.targeted else held.sum() / self.sizes.sum()
         budget, wiring = method.budget, self._wiring
-        goal = sparsity if budget is None else Demand(budget, wiring.costs, wiring.dense)
-        self.chooser.allocate(method.allocation or "global", goal, method.round_to, held)
+        demand = budget and Demand(budget, wiring.costs, wiring.dense, bool(method.speedup))
+        rule = method.allocation or ("uniform" if wiring.is_even else "global")
+        self.chooser.allocate(rule, demand or sparsity, method.round_to, held)
 
     def prepare(self) -> None:
         self.formulas.prepare(self.thresholds, self.plan.anneal_progress(self.position))

@@ -9,22 +9,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pdp_lightning._channels.configs import apply, fit_configs
+from pdp_lightning._channels.bypass import Bypass
+from pdp_lightning._channels.configs import apply, fit_configs, fit_depth
+from pdp_lightning._channels.depth import Seen, delete, find_levels, in_order_of_deletion
 from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
 from pdp_lightning._channels.graph import find_wiring
-from pdp_lightning._channels.outputs import call, keeping_modes
+from pdp_lightning._channels.outputs import call, keeping_modes, relative_change, tolerance_of
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
-from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.ties import Level, Wiring
 from pdp_lightning._channels.tracing import EVEN_SHAPES, can_be_emptied, twin_of
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
+from pdp_lightning._weights.structure import repeated_modules
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 def shrink(model: Model, example_input: Any) -> Model:
-    """A copy of `model` without its pruned channels and heads, checked to give the same outputs.
+    """A copy of `model` without its pruned channels, heads and layers. It gives the same outputs.
 
     Args:
         example_input: The argument of `model`, or a tuple or a dict of its arguments.
@@ -33,13 +36,20 @@ def shrink(model: Model, example_input: Any) -> Model:
         ValueError: If no channel can be removed, or if removing them changes what a layer computes.
     """
     with torch.inference_mode(False), keeping_modes(small := copy_of(model, {})):
-        trainable = [name for name, param in small.named_parameters() if param.requires_grad]
+        trainable = [
+            (module, name)
+            for module in small.modules()
+            for name, param in module.named_parameters(recurse=False)
+            if param.requires_grad
+        ]
         subject = Subject(small, lambda inputs: call(small, inputs), example_input)
         small.requires_grad_(False)
         (expected := subject.observe()).raise_error()
+        if is_shallower := _delete_idle_layers(subject, expected):
+            expected = subject.observe()
         anatomy = Anatomy(small)
         wiring = find_wiring(twin_of(small, example_input).prepared())
-        removal = _removal(small, wiring)
+        removal = _removal(small, wiring, may_be_empty=is_shallower)
         _spare_last_channels(subject, expected, removal)
         removal, changes = fit_configs(anatomy, removal)
         anatomy.replace(anatomy.without(removal))
@@ -49,8 +59,8 @@ def shrink(model: Model, example_input: Any) -> Model:
                 "into other values, mixes channels or fixes their number. Change it, or prune "
                 "again with the layers that feed it in `exclude`."
             )
-        for name in trainable:
-            small.get_parameter(name).requires_grad_()
+        for module, name in trainable:
+            module.get_parameter(name).requires_grad_()
     _warn_of_unreached(small, wiring, removal)
     for owner, own in changes.items():
         if own:
@@ -64,6 +74,10 @@ def shrink(model: Model, example_input: Any) -> Model:
 def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     """Resize a newly built `model` to a shrunk one's state dict, load that, and return it."""
     whole, anatomy = model.state_dict(), Anatomy(model)
+    levels = (Level(plain_name(path)) for path, _ in repeated_modules(model))
+    gone = [level for level in levels if not any(map(level.holds, state_dict))]
+    gone = [level for level in gone if level.path.rpartition(".")[2] != "0"]
+    whole = {name: x for name, x in whole.items() if not any(own.holds(name) for own in gone)}
     problems = [
         f"{name} is in only one of them" for name in sorted(whole.keys() ^ state_dict.keys())
     ]
@@ -77,9 +91,39 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
             f"The state dict is not from this model: {'; '.join(problems[:4])}. Build the model "
             "as it was built for training."
         )
+    _delete(anatomy, gone)
     anatomy.replace({name: whole[name].new_empty(state_dict[name].shape) for name in resized})
     model.load_state_dict(state_dict)
     return model
+
+
+def _delete_idle_layers(subject: Subject, expected: Observation) -> bool:
+    """Those that a run has bypassed, or has emptied so that they pass their input on."""
+    anatomy = Anatomy(subject.model)
+
+    def is_idle(seen: Seen) -> bool:
+        params = anatomy.module(seen.level.path).parameters()
+        return seen.is_identity or not any(param.any() for param in params if param.ndim > 1)
+
+    if not (levels := in_order_of_deletion(anatomy, list(filter(is_idle, find_levels(subject))))):
+        return False
+    moved = Bypass(subject.model, levels).moved
+    norms = {home: anatomy[host].detach() for home, host in moved.items()}
+    with anatomy.trying(norms):
+        delete(anatomy, levels)
+        found = subject.observe()
+    is_equal = relative_change(expected.outputs, found.outputs) <= tolerance_of(subject.model)
+    if found.error or not is_equal or not all(fit_depth(anatomy, levels).values()):
+        return False
+    anatomy.replace(norms)
+    _delete(anatomy, levels)
+    return True
+
+
+def _delete(anatomy: Anatomy, levels: list[Level]) -> None:
+    for owner, changes in fit_depth(anatomy, levels).items():
+        apply(owner.config, changes or {})
+    delete(anatomy, levels)
 
 
 def _undescribed(model: nn.Module) -> str:
@@ -113,7 +157,7 @@ def _warn_of_unreached(model: nn.Module, wiring: Wiring, removal: Removal) -> No
         )
 
 
-def _removal(model: nn.Module, wiring: Wiring) -> Removal:
+def _removal(model: nn.Module, wiring: Wiring, may_be_empty: bool) -> Removal:
     """The dead channels. Layers with rows of zeros that have to stay are named."""
     anatomy, removal, reasons = Anatomy(model), [], dict(wiring.reasons)
     for tie in wiring.ties:
@@ -132,7 +176,7 @@ def _removal(model: nn.Module, wiring: Wiring) -> Removal:
         if has_matrix(module) and _has_zero_channels(module)
     ]
     left = f"Channels of zeros have to stay in {'; '.join(stuck[:8])}." if stuck else ""
-    if not removal:
+    if not (removal or may_be_empty):
         raise ValueError(
             f'The model has no channel to remove. Train it with pattern="channel". {left}'.strip()
         )

@@ -44,7 +44,7 @@ class Settings:
     Args:
         sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
         macs: In place of `sparsity`, the share of the multiply-accumulates that the model keeps.
-        speedup: Or how many times as fast it is to run once shrunk, by channels and heads.
+        speedup: Or how many times as fast it runs once shrunk, by channels, heads and layers.
         pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
             and implies the sparsity; "4x4" is blocks of outputs by inputs; "channel"; or "head".
         round_to: With "channel", each layer keeps a multiple of this many. By default 1, or
@@ -52,7 +52,8 @@ class Settings:
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
-            By default "global", or "uniform" for channels without `macs`.
+            By default "global". Channels are "uniform" without a budget, and with one in a Hugging
+            Face model, whose config can describe no other shape.
         warmup: Dense training before the ramp. By default a share of the run.
         ramp: How long the sparsity takes to reach its target. By default a share of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
@@ -106,12 +107,10 @@ class Settings:
             return self
         twin = self.replaced(_frozen=False)
         twin.pattern = str(twin.unit) if twin.unit else None
-        if twin.allocation is None:
-            is_even = isinstance(twin.unit, NOfM | Channel) and (twin.macs, twin.speedup) == (
-                None,
-                None,
-            )
-            twin.allocation = "uniform" if is_even else "global"
+        has_units = isinstance(twin.unit, NOfM | Channel)
+        has_budget = (twin.macs, twin.speedup) != (None, None)
+        if twin.allocation is None and not (has_units and has_budget):  # Or the trace decides.
+            twin.allocation = "uniform" if has_units else "global"
         for check in (Settings._check_budget, Settings._check_pattern, Settings._check_shared):
             check(twin)
         twin.complete()
@@ -148,13 +147,15 @@ class Settings:
 
     @property
     def tracing(self) -> Request | None:
-        budget, is_even = self.budget is not None, self.allocation == "uniform"
+        budget, is_even = self.budget, self.allocation and self.allocation == "uniform"
         if not isinstance(self.unit, Channel):
-            return Request("macs=", False, False, False, True, is_even) if budget else None
+            return Request("macs=", False, False, None, True, bool(is_even)) if budget else None
         only_heads = isinstance(self.unit, Head)
-        units = not only_heads, only_heads or budget
-        argument = "speedup=" if self.speedup else f'pattern="{self.unit}"'
-        return Request(argument, *units, budget, budget, is_even, self.speedup)
+        return Request(
+            "speedup=" if self.speedup else f'pattern="{self.unit}"',
+            *(not only_heads, only_heads or bool(budget), budget, bool(budget)),
+            *(None if is_even is None else bool(is_even), self.speedup, self.include, self.exclude),
+        )
 
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0, self.shares)
@@ -183,7 +184,8 @@ class Settings:
             for glob, ratio in self.allocation.items():
                 check_ratio(f"allocation[{glob!r}]", ratio)
         else:
-            check_choice("allocation", self.allocation, get_args(Rule), " or a dict of ratios")
+            rule = "global" if self.allocation is None else self.allocation
+            check_choice("allocation", rule, get_args(Rule), " or a dict of ratios")
             if self.sparsity is None and self.budget is None and self.targeted:
                 raise ValueError("Give the fraction of weights to prune, such as sparsity=0.9.")
         check_choice("schedule", self.schedule, CURVES)

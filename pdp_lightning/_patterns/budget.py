@@ -25,8 +25,9 @@ _ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices ar
 class Demand(NamedTuple):
     macs: float
     costs: Sequence[Cost]
-    dense: int | None = None
-    """The dense model's time. Without it, the costs are operations."""
+    dense: int | None
+    """What the dense model costs, if that is not the sum of `costs`."""
+    is_timed: bool
 
 
 class Budget(Allocation):
@@ -52,7 +53,7 @@ class Budget(Allocation):
         self.held, self.start, self.current = held, held.copy(), held.copy()
         self.final = np.full(len(pools), SHARED)
         self.macs, self.costs = demand.macs, CostModel(demand.costs, pools, demand.dense)
-        self._aim = _TIMED_AIM if demand.dense else _AIM
+        self._aim = _TIMED_AIM if demand.is_timed else _AIM
         self._uniform, self._scores, self._signed = uniform, scores, signed
         self._rounds = _ROUNDS if pools[0].tie else 1
 
@@ -69,11 +70,12 @@ class Budget(Allocation):
         self._pool_of_step = np.repeat(np.arange(len(pools)), lengths - 1)
 
         self._least = self.costs.share(self._after(self._pool_of_step))
-        if self._least > self.macs and demand.dense:
+        uneven = ' allocation="global" gives each layer a shape of its own.' * uniform
+        if self._least > self.macs and demand.is_timed:
             raise ValueError(
                 f"speedup={1 / self.macs:g} cannot be met on this device and batch. The most that "
                 f"can is about {1 / self._least:.2f}, as no channel or head changes the rest of "
-                "the time. Lower speedup, let more be pruned, or use a larger batch."
+                f"the time. Lower speedup, let more be pruned, or use a larger batch.{uneven}"
             )
         if self._least > self.macs:
             digits = 2 - math.floor(math.log10(self._least))
@@ -81,7 +83,7 @@ class Budget(Allocation):
                 f"macs={self.macs} cannot be met. The least that can is "
                 f"macs={math.ceil(self._least * 10**digits) / 10**digits}, as the other "
                 "operations belong to layers that are excluded, frozen or cannot take the pattern. "
-                "Raise macs, or let more be pruned."
+                f"Raise macs, or let more be pruned.{uneven}"
             )
 
     def share(self, fraction: float) -> float:
@@ -191,5 +193,6 @@ def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool) -> Array:
     else:
         multiples = [1] if tie.is_heads else [round_to] if round_to else multiples_for(pool.size)
         kept = np.append(np.arange(0, pool.size, multiples[0]), np.array(multiples[1:], int))
+        kept = kept[kept % tie.step == 0]
         kept = kept if tie.optional and not uniform else kept[kept > 0]
     return np.unique(np.maximum(held, pool.size - np.append(kept, pool.size)))

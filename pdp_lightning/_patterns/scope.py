@@ -44,7 +44,7 @@ class Scope:
         """Tied channels are pruned only if all their matrices are among `layers`."""
         vectors = {layer.name: layer for layer in inventory.followers}
         named = vectors | {layer.name: layer for layer in layers}
-        reasons, ties = dict(wiring.reasons), []
+        reasons, ties = dict[str, str](), []
         for tie in wiring.ties:
             names = [part.name for part in tie.masked]
             if absent := [name for name in names if name not in named]:
@@ -54,7 +54,8 @@ class Scope:
             else:
                 ties.append(tie)
         masked = {part.name for tie in ties for part in tie.masked}
-        unfit = {x: reasons.get(x.name, Wiring.UNSEEN) for x in layers if x.name not in masked}
+        others = [layer for layer in layers if layer.name not in masked]
+        unfit = {x: reasons.get(x.name) or wiring.reason(x.name) for x in others}
         followers = [layer for name, layer in vectors.items() if name in masked]
         return cls([x for x in layers if x not in unfit], None, unfit, followers, ties)
 

@@ -66,6 +66,13 @@ def input_axis(module: nn.Module) -> int:
     return 0 if is_conv1d(module) or (isinstance(module, _ConvNd) and module.transposed) else 1
 
 
+def experts_input_axis(name: str, owner: nn.Module, weight: Tensor) -> int | None:
+    """If `weight` is a matrix for each expert of a mixture."""
+    if weight.ndim == 3 and "expert" in f"{name} {type(owner).__name__}".lower():
+        return 1 if getattr(owner, "is_transposed", False) else 2  # As transformers marks them.
+    return None
+
+
 @dataclass(eq=False)
 class Layer:
     """One weight tensor. A tied weight is one layer with several names."""
@@ -266,9 +273,7 @@ def _guessed_axis(layer: Layer) -> int | None:
         return None
     if is_lazy(layer.param) or layer.param.ndim == 2:
         return 1 if _WEIGHT_NAMES.search(layer.attribute) else None
-    if "expert" in f"{layer.name} {type(owner).__name__}".lower():
-        return 1 if getattr(owner, "is_transposed", False) else 2  # As transformers marks them.
-    return None
+    return experts_input_axis(layer.name, owner, layer.param)
 
 
 def _is_standard(layer: Layer) -> bool:

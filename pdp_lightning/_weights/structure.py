@@ -1,10 +1,25 @@
-"""Notices when a model gains, loses or replaces a parameter."""
+"""A model's repeated layers, and whether it has gained, lost or replaced a parameter."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from operator import is_
 
 from torch import nn
+
+
+def repeated_modules(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """The outermost modules that stand in a list with others of their class, and hold layers."""
+    children = dict(module.named_children())
+    kinds = [type(child) for child in children.values()]
+    for name, child in children.items():
+        is_listed = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+        has_layers = any(p.ndim > 1 for part in child.children() for p in part.parameters())
+        is_callable = type(child).forward is not nn.Module.forward
+        if is_listed and has_layers and is_callable and kinds.count(type(child)) > 1:
+            yield prefix + name, child
+        else:
+            yield from repeated_modules(child, f"{prefix}{name}.")
 
 
 class Structure:

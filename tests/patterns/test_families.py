@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
-from pdp_lightning import PDPCallback, shrink
+from pdp_lightning import PDPCallback, load_shrunk, shrink
 from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, even, operations
 from tests.support.training import Net, fit
@@ -22,16 +22,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
         "ResNetForImageClassification",
         "T5ForConditionalGeneration",
         "Wav2Vec2ForCTC",
+        "MixtralForCausalLM",
     ],
 )
 def test_nested_listed_and_renamed_widths_load(name):
     found = families.outcome(name)
     assert found["end"].startswith("loads")
-    assert 0.72 <= found["macs"] <= 0.8
+    assert 0.4 <= found["macs"] <= 0.45
 
 
 def test_layers_that_share_a_position_bias_can_be_shrunk():
-    model, inputs = families.trained("T5ForConditionalGeneration", macs=0.45)
+    model, inputs = families.trained("T5ForConditionalGeneration", macs=0.45, allocation="global")
     small = shrink(model, inputs)
     assert {block.layer[1].EncDecAttention.n_heads for block in small.decoder.block} == {4}
     assert operations(small, inputs) <= 0.45 * operations(model, inputs)
@@ -64,6 +65,26 @@ def test_experts_count_and_are_pruned():
     left = attention + sum(n * weights[name].count_nonzero() for name, n in uses.items())
     dense = attention + sum(n * weights[name].numel() for name, n in uses.items())
     assert 0.45 <= left / dense <= 0.5
+
+
+@pytest.mark.parametrize("kernel", ["eager", "grouped_mm", "batched_mm"])
+def test_experts_lose_the_same_channels(kernel):
+    model, inputs = families.build("MixtralForCausalLM")
+    model.set_experts_implementation(kernel)
+    small = shrink(at_one_stroke(model, inputs, macs=0.6, pattern="channel"), inputs)
+    width = small.config.intermediate_size
+    assert small.model.layers[0].mlp.experts.gate_up_proj.shape == (4, 2 * width, 32)
+    assert width < 128
+    torch.testing.assert_close(small(**inputs).logits, model(**inputs).logits)
+    load_shrunk(families.build("MixtralForCausalLM")[0], small.state_dict())
+
+
+def test_heads_go_from_one_layer_that_gives_queries_keys_and_values():
+    model, inputs = families.build("Phi3ForCausalLM")
+    small = shrink(at_one_stroke(model, inputs, sparsity=0.5, pattern="head"), inputs)
+    assert small.model.layers[0].self_attn.qkv_proj.weight.shape == (32, 32)
+    tokens = [own.generate(**inputs, max_new_tokens=4) for own in (model, small)]
+    assert torch.equal(*tokens)
 
 
 class Student(Net):

@@ -88,7 +88,8 @@ def test_half_the_heads_go_and_nothing_else(name, layer, shape):
 def test_heads_and_widths_share_a_budget(name, macs, attention):
     model, inputs = build(name, attention)
     macs += 0.2 * (name == "vit")  # Its patches take that much.
-    small = shrink(at_one_stroke(model, inputs, macs=macs, pattern="channel"), inputs)
+    goal = {"macs": macs, "pattern": "channel", "allocation": "global"}
+    small = shrink(at_one_stroke(model, inputs, **goal), inputs)
     assert 0.9 * macs <= operations(small, inputs) / operations(model, inputs) <= macs
     assert_alike(small, model, inputs)
 
@@ -125,7 +126,7 @@ def test_a_sublayer_that_has_lost_all_its_units_is_removed(name, sublayers):
 
 
 @pytest.mark.parametrize("name", ["bert", "gpt2", "llama", "qwen3"])
-@pytest.mark.parametrize("goal", [{"macs": 0.6, "allocation": "uniform"}, {"sparsity": 0.5}])
+@pytest.mark.parametrize("goal", [{"macs": 0.6}, {"sparsity": 0.5}])
 def test_from_pretrained_loads_equal_widths(name, goal):
     model, inputs = build(name)
     config = copy.deepcopy(model.config)
@@ -143,7 +144,11 @@ def test_from_pretrained_loads_equal_widths(name, goal):
 
 
 @pytest.mark.parametrize(
-    "goal", [{"sparsity": 0.5, "pattern": "head"}, {"macs": 0.45, "pattern": "channel"}]
+    "goal",
+    [
+        {"sparsity": 0.5, "pattern": "head"},
+        {"macs": 0.45, "pattern": "channel", "allocation": "global"},
+    ],
 )
 def test_other_shapes_are_announced_and_leave_no_folder_that_fails_to_load(goal):
     model, inputs = build("bert")

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from pdp_lightning import PDP, PDPCallback, compress, measure_speedup, shrink
 from pdp_lightning._channels import latency, timing
+from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, operations
 from tests.patterns.test_heads import build
 from tests.support.training import Net, Recorder, assert_same, fit
@@ -67,6 +68,14 @@ def test_heads_and_widths_of_a_transformer():
     model, inputs = build("llama", "eager")
     small = shrink(at_one_stroke(model, inputs, speedup=1.6), inputs)
     assert 0.97 * 1.6 <= measure_speedup(model, small, inputs) <= 1.6 / 0.9
+
+
+def test_whole_layers_go_when_each_call_is_dear(monkeypatch):
+    monkeypatch.setattr(Machine, "per_call", 30_000)
+    model, inputs = families.build("BertForSequenceClassification")
+    small = shrink(at_one_stroke(model, inputs, speedup=1.6), inputs)
+    assert small.config.num_hidden_layers < 3
+    assert measure_speedup(model, small, inputs) >= 0.97 * 1.6
 
 
 def test_only_forward_is_timed():
