@@ -8,6 +8,7 @@ CONTENDERS = [
     "pdp@2:4",
     "pdp@4x4",
     "pdp@channel",
+    "pdp@budget",
     "textbook",
     "modelpruning",
 ]

@@ -16,17 +16,22 @@ from pdp_lightning import PDPCallback
 from pdp_lightning.experiments.plan.methods import CALLBACKS, DENSE
 from pdp_lightning.functional import prunable_weights
 
+_VARIANTS: dict[str, dict[str, Any]] = {
+    "magnitude": {"score": "magnitude"},
+    "2:4": {"pattern": "2:4"},
+    "budget": {"macs": 0.7, "pattern": "channel"},
+}
+
 
 def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
     if name == DENSE:
         return []
     method, _, variant = name.partition("@")
     if method == "pdp":
-        argument = "score" if variant == "magnitude" else "pattern"
-        options: dict[str, Any] = {argument: variant or None}
-        target = None if ":" in variant else sparsity
         # Annealing is its costliest phase.
-        return [PDPCallback(target, warmup=0, ramp=0, anneal=1.0, **options)]
+        goal = _VARIANTS.get(variant, {"sparsity": sparsity, "pattern": variant or None})
+        goal = goal | {"sparsity": sparsity} if variant == "magnitude" else goal
+        return [PDPCallback(**goal, warmup=0, ramp=0, anneal=1.0)]
     if name in CALLBACKS:
         # A method that may keep its mask for some steps chooses one at every step, like PDP.
         periodic = "update_every" in inspect.signature(resolve_name(CALLBACKS[name])).parameters

@@ -69,7 +69,7 @@ class Bench:
         rows, dense_turns = [], []
         with start(DENSE, turns=(rounds + 1) * len(self.contenders)) as dense:
             for name in self.contenders:
-                if name == "pdp@channel" and not workload.has_channels:
+                if name in ("pdp@channel", "pdp@budget") and not workload.has_channels:
                     continue
                 with start(name, turns=rounds) as worker:
                     turns, base, ratios = take_turns(worker, dense, rounds)

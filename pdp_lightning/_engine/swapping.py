@@ -44,12 +44,12 @@ class Swapper:
 
     def show(self, view: View, blocks: Iterable[Block]) -> None:
         """Put the hard or the effective weights into the parameters."""
-        view = view if self.formulas.method.is_soft else View.HARD
+        view = view if self.formulas.is_soft else View.HARD
         for block in blocks:
             if self.current[block] is not view:
                 self.take_back(block)
                 self.current[block] = View.STALE
-                self._write(block, self._render(block, view))
+                self._write(block, view)
                 self.current[block] = view
 
     def hand_over(self, blocks: Sequence[Block], convert: Callable[[Block], None]) -> None:
@@ -79,13 +79,13 @@ class Swapper:
     def absorb_edits(self, blocks: Iterable[Block]) -> None:
         """Carry what the user's code wrote into the parameters over to the stored weights."""
         for block in self.edited(blocks):
-            shown = self._render(block, self.current[block]).to(block.weight.dtype)
+            shown = self._values(self.current[block])(block).to(block.weight.dtype)
             now = self.storage.read(block)
             # A method shrinks a weight toward zero; the edit keeps that distance.
             shrinkage = (block.weight - shown).abs() * (shown != 0)
             stored = torch.where(now == shown, block.weight, now + now.sign() * shrinkage)
             block.weight.copy_(stored if block.held is None else stored.masked_fill(block.held, 0))
-            self._write(block, self._render(block, self.current[block]))
+            self._write(block, self.current[block])
 
     def mask_edits(self, refill: bool, undoable: bool) -> None:
         """Mask weights that were swapped in, such as an average, until `put_back`.
@@ -110,7 +110,10 @@ class Swapper:
     def put_back(self) -> None:
         while self._set_aside:
             block, values = next(iter(self._set_aside.items()))
-            self.storage.write(block, self.formulas.delivered(block) if values is None else values)
+            if values is None:
+                self._write(block, View.HARD)
+            else:
+                self.storage.write(block, values)
             del self._set_aside[block]
 
     def pruned(self, block: Block) -> Tensor:
@@ -134,9 +137,9 @@ class Swapper:
         unchanged = {block for block, equal in zip(known, same, strict=True) if equal}
         return [block for block in shown if block not in unchanged]
 
-    def _render(self, block: Block, view: View) -> Tensor:
-        return (self.formulas.delivered if view is View.HARD else self.formulas.effective)(block)
+    def _values(self, view: View) -> Callable[[Block], Tensor]:
+        return self.formulas.delivered if view is View.HARD else self.formulas.effective
 
-    def _write(self, block: Block, values: Tensor) -> None:
-        written = self.storage.write(block, values)
+    def _write(self, block: Block, view: View) -> None:
+        written = self.storage.fill(block, self.formulas.writer(self._values(view)))
         self._fingerprints[block] = self.kernels.fingerprint(written)

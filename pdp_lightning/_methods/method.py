@@ -34,6 +34,8 @@ class Step:
     """The mask that each weight has just trained under."""
     unclipped: Tensor | float = 1.0
     """Under SGD, the share of this gradient that clipping will leave, going by earlier steps."""
+    resolution: float = 0.0
+    """The relative spacing of the numbers in which the coarsest statistic is kept."""
 
 
 @dataclass
@@ -50,6 +52,8 @@ class Method(Settings):
     """Whether scores are ranked as they are, and not by their magnitude."""
     learned: ClassVar[tuple[str, ...]] = ()
     """The statistics and layer numbers that count as extra parameters."""
+    coarse: ClassVar[tuple[str, ...]] = ()
+    """The statistics that a large model may keep in float16. Formulas still get float32."""
     whole_layers: ClassVar[bool] = False
     """Whether `importance` and `observe` get one whole layer at a time, in its own shape."""
 

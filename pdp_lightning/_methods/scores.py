@@ -42,6 +42,8 @@ class Scored(Method):
 
     score: Score | None = added(None, before="magnitude")
 
+    coarse = ("sensitivity", "held_back")
+
     def complete(self) -> None:
         self.score = "magnitude" if self.score is None else self.score
         check_choice("score", self.score, get_args(Score))
@@ -111,4 +113,6 @@ def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step
         friction = friction.where(friction > 0, 1 / usual)  # Or a push would never end.
         damped = (1 - step.setting("dampening")) / friction
         held_back.addcmul_(lost, rate * damped * step.unclipped)
-    held_back.mul_(1 - 1 / horizon)
+    # Rounding would undo a smaller change, so it is saved up over some steps.
+    period = max(1, round(8 * step.resolution * horizon))
+    held_back.mul_(1 if step.position % period else (1 - 1 / horizon) ** period)

@@ -30,6 +30,8 @@ class Scorer(NamedTuple):
     """From the weights in a range of a block to their scores."""
     signed: bool
     """Whether scores are ranked as they are, and not by their magnitude."""
+    ranked: Callable[[Block], Tensor] | None = None
+    """A quicker way to what is ranked, for a whole block."""
 
 
 class Choice(NamedTuple):
@@ -121,6 +123,8 @@ class Chooser:
         return BlockCut(self, block, cooled, traced)
 
     def _weight_scores(self, block: Block, span: slice) -> Tensor:
+        if self.scorer.ranked and len(range(len(block.keep))[span]) == len(block.keep):
+            return self.scorer.ranked(block)
         scores = self.scorer.of(block.weight[span].to(self.kernels.dtype), block, span)
         return scores if self.scorer.signed else self.kernels.magnitudes(scores)
 
@@ -177,7 +181,7 @@ class BlockCut(Cut):
 
     @cached_property
     def threshold(self) -> Tensor:  # type: ignore[override]
-        return self._chooser.thresholds_of(self._block)
+        return self._block.take(self._chooser.thresholds_of)
 
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         return super().chain(mask, self._through_scores(slope), weight, grad)

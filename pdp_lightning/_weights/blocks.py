@@ -7,7 +7,7 @@ temporary memory, keeps a block in cache on a CPU, and makes one kernel serve ma
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -69,6 +69,10 @@ class Block:
     @cached_property
     def device_offsets(self) -> Tensor:
         return torch.tensor(self.offsets, device=self.weight.device)
+
+    def take(self, get: Callable[[Block], Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+        """A flat tensor that depends on the block. Formulas get those this way, to be fusable."""
+        return get(self)
 
     def shortened(self, factor: int, dtype: torch.dtype) -> Block:
         """A block of zeros over the same layers, with one entry for every `factor` weights."""

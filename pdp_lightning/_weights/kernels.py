@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -183,6 +184,9 @@ class PerLayer:
         return PerLayer(values, self._kernels, self._tensor.dtype)
 
     def over(self, block: Block, span: slice = slice(None)) -> Tensor:
+        return block.take(partial(self._over, span), self._tensor.dtype)
+
+    def _over(self, span: slice, block: Block) -> Tensor:
         first = block.pieces[0].layer
         if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():
             return self._tensor[first : first + 1]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
@@ -16,6 +16,9 @@ from pdp_lightning._weights.blocks import Array, Block, pack
 from pdp_lightning._weights.kernels import choose_kernels
 from pdp_lightning._weights.layers import Layer, parameter_groups
 from pdp_lightning._weights.shards import Shards, is_sharded, local
+
+# From this many weights on, it pays to save memory, and to compile the formulas.
+LARGE = 2**20
 
 
 class Storage:
@@ -30,11 +33,14 @@ class Storage:
         matrices: list[Layer],
         followers: list[Layer],
         optimizers: Sequence[Optimizer],
-        statistics: Sequence[str],
+        statistics: Mapping[str, bool],
         hold: bool,
         row_multiples: Sequence[int] | None,
     ) -> None:
-        """Without `row_multiples`, each layer is one whole block."""
+        """Without `row_multiples`, each layer is one whole block.
+
+        `statistics` says of each whether float16 will do. A large model then keeps it so.
+        """
         self.matrices, self.layers = matrices, matrices + followers
         layers, params = self.layers, [layer.param for layer in self.layers]
         if len(devices := {local(param).device for param in params}) > 1:
@@ -60,9 +66,11 @@ class Storage:
             stepped_by = tuple(bool(by_layer[index]) for by_layer in groups)
             families[param.dtype, index < len(matrices), stepped_by][index] = local(param).shape
         flags = dict.fromkeys(["keep", "held"] if hold else ["keep"], torch.bool)
+        wide = self.kernels.dtype
+        self.is_large = self.sizes.sum() >= LARGE and wide == torch.float32
+        kept_as = {n: torch.half if self.is_large and x else wide for n, x in statistics.items()}
         for (dtype, *_), shapes in families.items():
-            wide = dict.fromkeys(statistics, self.kernels.dtype)
-            self._allocate(shapes, {"weight": dtype} | flags | wide)
+            self._allocate(shapes, {"weight": dtype} | flags | kept_as)
         self.matrix_blocks = [block for block in self.blocks if not self.follows(block)]
         for block in self.blocks:
             block.keep.fill_(True)
@@ -87,9 +95,13 @@ class Storage:
 
     def write(self, block: Block, values: Tensor) -> Tensor:
         """Write flat `values` to the parameters, and return them as they now read."""
+        return self.fill(block, lambda _, flat: flat.copy_(values))
+
+    def fill(self, block: Block, formula: Callable[[Block, Tensor], object]) -> Tensor:
+        """The same, with a formula that writes the values into the flat tensor that it is given."""
         window, staging = self._window(block), self._staging[block]
         flat = staging.flat if window.flat is None else window.flat
-        flat.copy_(values)
+        formula(block, flat)
         if window.flat is None:
             torch._foreach_copy_(window.parts, staging.parts)
         return flat
@@ -108,10 +120,10 @@ class Storage:
 
     def gradient_rms(self, blocks: Sequence[Block]) -> Tensor:
         """The root mean square of these blocks' gradients, over all ranks."""
-        dtype, parts = self.kernels.dtype, [g for block in blocks for g in self._grads(block)]
         totals = self.kernels.upload(np.array([0, sum(len(block.keep) for block in blocks)]))
-        if parts:
-            totals[0] = torch.stack(torch._foreach_norm(parts, 2, dtype=dtype)).square().sum()
+        for block in blocks:
+            grad = self.read_gradient(block).to(self.kernels.dtype)
+            totals[0] += torch.dot(grad, grad)
         squares, count = self.shards.add(totals)
         return (squares / count).sqrt()
 

@@ -1,0 +1,158 @@
+"""Compiled formulas against the same formulas in plain torch."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from pdp_lightning import PDP, Method, Pruner
+from pdp_lightning._engine import formulas
+from pdp_lightning._weights import fusion, loops, storage
+from pdp_lightning._weights.blocks import Block, Piece
+from pdp_lightning.baselines import OptG
+from tests.support.training import assert_same, plain
+
+pytestmark = pytest.mark.skipif(not loops.is_available(), reason="no float16 instructions")
+SPECIAL = [0.0, -0.0, 1e-30, -31.0, 45.0, -79.0, 200.0, math.inf, -math.inf, math.nan]
+FORMULAS = {
+    "arithmetic": lambda w, s, keep: torch.addcmul(1 - w, w, s, value=-2).div_(s).sub_(w, alpha=3),
+    "roots": lambda w, s, keep: s.square().lerp_(s.neg(), s) + 2 / w.abs().sqrt_(),
+    "choices": lambda w, s, keep: w.where(w > 0.1, s).masked_fill(keep, 7).clamp_min(0.2),
+    "signs": lambda w, s, keep: torch.threshold(w, 0, -4) * (s - 0.5).sign(),
+    "sigmoid": lambda w, s, keep: (10 * w).clamp_max(1e3).sigmoid(),
+    "flags": lambda w, s, keep: keep.view(torch.uint8).float() * s.sign(),
+}
+
+
+def block(length):
+    torch.manual_seed(0)
+    weight = torch.randn(length)
+    weight[: len(SPECIAL)] = torch.tensor(SPECIAL)[:length]
+    statistics = {"s": torch.rand(length).add(0.1).half()}
+    return Block([Piece(0, None, (length,))], weight, torch.rand(length) < 0.5, None, statistics)
+
+
+@pytest.mark.parametrize("length", [1, 15, 16, 70_001])
+@pytest.mark.parametrize("name", FORMULAS)
+def test_operations_at_lengths_around_a_vector_and_a_chunk(name, length):
+    def formula(own, flat):
+        flat.copy_(FORMULAS[name](own.weight, own.statistics["s"].float(), own.keep))
+        own.statistics["s"].copy_(own.weight * 3)
+
+    blocks, results = (block(length), block(length)), torch.zeros(2, length + 16)
+    compiled = fusion.fused(formula, blocks[:1])
+    assert compiled is not formula
+    for run, own, result in zip((compiled, formula), blocks, results, strict=True):
+        run(own, result[:length])
+    tolerance = {"atol": 1e-34 if name == "sigmoid" else 1e-5, "rtol": 1e-5, "equal_nan": True}
+    torch.testing.assert_close(*results, **tolerance)
+    torch.testing.assert_close(*(x.statistics for x in blocks), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        lambda w: w - w.mean(),
+        lambda w: w * torch.rand(len(w)),
+        lambda w: torch.from_numpy(w.numpy() * 2),
+        lambda w: w.double().square(),
+        lambda w: w.view(torch.int32) * 1.0,
+        lambda w: w.flip(0),
+        lambda w: w if (w > 0).all() else -w,
+    ],
+)
+def test_any_other_formula_runs_as_it_is_written(values):
+    def formula(own, flat):
+        flat.copy_(values(own.weight))
+
+    assert fusion.fused(formula, [block(20)]) is formula
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(storage, "LARGE", 0)
+
+
+def train(method, steps=24, state=None, stop=None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(12, 64), nn.Tanh(), nn.Linear(64, 32), nn.Linear(32, 4))
+    optimizer, inputs = torch.optim.Adam(model.parameters(), 0.003), torch.randn(steps, 16, 12)
+    pruner = Pruner(model, optimizer, method, steps)
+    if state:
+        for own, saved in zip((model, optimizer, pruner), state, strict=True):
+            own.load_state_dict(saved)
+    for batch in inputs[stop:] if state else inputs[:stop]:
+        optimizer.zero_grad()
+        pruner.before_forward()
+        (model(batch) - batch[:, :4]).square().mean().backward()
+        pruner.before_step()
+        optimizer.step()
+        pruner.after_step()
+    return copy.deepcopy([own.state_dict() for own in (model, optimizer, pruner)])
+
+
+def assert_as_unfused(method, monkeypatch):
+    found = train(method)[0]
+    monkeypatch.setattr(formulas, "can_fuse", lambda _: False)
+    torch.testing.assert_close(found, train(method)[0], atol=2e-4, rtol=0)
+
+
+@pytest.mark.usefixtures("as_if_large")
+def test_whole_runs_of_every_method(method, monkeypatch):
+    assert_as_unfused(plain(method(0.8)), monkeypatch)
+
+
+class Ramp(Method):
+    def soft_mask(self, cut):
+        return (cut.score / cut.threshold).square().clamp_max(1)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize(
+    "formula", [PDP(pattern="2:4"), PDP(0.8, allocation="erk", keep_zeros=True), Ramp(0.8)]
+)
+def test_whole_runs_with_other_thresholds(formula, monkeypatch):
+    assert_as_unfused(formula, monkeypatch)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("formula", [PDP(0.8), PDP(pattern="2:4"), OptG(0.8)])
+def test_none_of_their_formulas_falls_back_and_resuming_is_exact(formula, monkeypatch):
+    def insisting(own, blocks):
+        compiled = fusion.fused(own, blocks)
+        assert compiled is not own
+        return compiled
+
+    monkeypatch.setattr(formulas, "fused", insisting)
+    assert_same(train(formula, state=train(formula, stop=11), stop=11)[0], train(formula)[0])
+
+
+def test_a_large_model_takes_nine_bytes_a_weight_and_a_small_one_compiles_nothing():
+    for width, size in ((1024, 9), (1023, 13)):
+        model = nn.Linear(1024, width)
+        pruner = Pruner(model, torch.optim.Adam(model.parameters()), PDP(0.9, warmup=0, ramp=0), 9)
+        loops._compiled.cache_clear()
+        [layer] = pruner.state_dict()["layers"].values()
+        assert sum(tensor.element_size() for tensor in layer["tensors"].values()) == size
+        assert bool(loops._compiled.cache_info().currsize) == (size == 9)
+
+
+def test_float16_follows_float32_when_a_step_changes_too_little_to_be_kept(monkeypatch):
+    def held_back():
+        model = nn.Linear(8, 8, bias=False)
+        model.weight.data = torch.linspace(0.01, 1, 64).view(8, 8) * 100
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        pruner = Pruner(model, optimizer, PDP(0.5, warmup=0, ramp=0, anneal=1.0), 20_000)
+        for step in range(400):
+            pruner.before_forward()
+            model.weight.grad = torch.full((8, 8), 1.0 if step < 20 else 1e-9)
+            pruner.before_step()
+            pruner.after_step()
+        return pruner.state_dict()["layers"]["weight"]["tensors"]["held_back"][0].float()
+
+    expected = held_back()
+    assert 0.05 < -expected.max() < 0.2 * 0.94  # It has faded.
+    monkeypatch.setattr(storage, "LARGE", 0)
+    torch.testing.assert_close(held_back(), expected, atol=0, rtol=0.015)
