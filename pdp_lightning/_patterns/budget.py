@@ -20,6 +20,9 @@ _AIM, LOWEST = 0.98, 0.9
 _TIMED_AIM = 0.94  # Times are estimates, and too fast is better than too slow.
 _STEPS = 512  # A layer of weights or blocks has this many equal ones, and as many that shrink.
 _ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices are iterated.
+# The whole signal passes through a layer that has no residual connection around it. Its channels
+# are worth more by this power of the share that it has left. Or a dear first layer would starve.
+_BOTTLENECK = 3
 
 
 class Demand(NamedTuple):
@@ -55,6 +58,7 @@ class Budget(Allocation):
         self.macs, self.costs = demand.macs, CostModel(demand.costs, pools, demand.dense)
         self._aim = _TIMED_AIM if demand.is_timed else _AIM
         self._uniform, self._scores, self._signed = uniform, scores, signed
+        self._pools = pools
         self._rounds = _ROUNDS if pools[0].tie else 1
 
         stops = [_stops(*own, round_to, uniform) for own in zip(pools, held, strict=True)]
@@ -144,7 +148,8 @@ class Budget(Allocation):
     def _values(self) -> tuple[Array, Array]:
         """For each step, the typical score of its units, and what one of them is worth."""
         scores, values = [], []
-        for sample, stops, size in zip(self._scores(), self._stops, self.sizes, strict=True):
+        for sample, stops, pool in zip(self._scores(), self._stops, self._pools, strict=True):
+            size = pool.size
             if not np.isfinite(sample).all():
                 raise diverged()
             terms = np.sort(sample.astype(float)) ** (1 if self._signed else 2)
@@ -153,6 +158,8 @@ class Budget(Allocation):
             scores.append(means := np.diff(below) / np.diff(stops))
             if not self._signed:  # As a share of what the pool has left, so that scales cancel.
                 means = means / np.maximum(sums[-1] - below[:-1], 1e-300)
+                if pool.tie and not pool.tie.optional:
+                    means /= (1 - (stops[1:] + stops[:-1]) / 2 / size) ** _BOTTLENECK
             values.append(np.maximum.accumulate(means))
         return np.sqrt(np.abs(np.concatenate(scores))), np.concatenate(values)
 
