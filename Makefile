@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples finished gpu-check results speed stops survey tables test test-oldest lint
+.PHONY: compare bench examples finished gpu-check results stops survey tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -23,15 +23,10 @@ examples: .venv-examples/installed
 
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
 RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minilm patterns \
-	ablation-fashion-mnist ablation-shakespeare ablation temperature \
+	speed-minilm speed-fashion-mnist ablation-fashion-mnist ablation-shakespeare ablation temperature \
 	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns
 results: $(VENV)/installed
 	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
-	$(MAKE) tables
-
-# Goes on where it stopped. ARGS can name a data folder.
-speed: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.studies.speed experiments/published/speed.json build/speed $(ARGS)
 	$(MAKE) tables
 
 stops: $(VENV)/installed

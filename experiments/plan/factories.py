@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import hashlib
 import inspect
 import math
@@ -14,9 +15,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
+from pdp_lightning import Method
+from pdp_lightning.custom import PruningCallback
 from pdp_lightning.experiments import tasks
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.plan.methods import CALLBACKS, NAMES
+from pdp_lightning.experiments.plan.methods import CALLBACKS, NAMES, RIVALS
 from pdp_lightning.experiments.plan.typed import whole
 from pdp_lightning.experiments.tasks import TASKS
 
@@ -65,6 +68,19 @@ class Factory:
         return file and hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
 
 
+def formulas_digest(method: Method) -> str:
+    """Of the files with a bundled method's formulas. Comments and layout do not count."""
+    kinds = (kind for kind in type(method).__mro__ if issubclass(kind, Method))
+    digest = hashlib.sha256()
+    for name in sorted({x.__module__ for x in kinds if not issubclass(x, PruningCallback)}):
+        tree = ast.parse(inspect.getsource(sys.modules[name]))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value = ast.Constant(None)  # A docstring.
+        digest.update(ast.unparse(tree).encode())
+    return digest.hexdigest()[:16]
+
+
 def find_task(name: str) -> Factory:
     if name in TASKS:
         return Factory(name, resolve_name(f"{tasks.__name__}.{TASKS[name]}"), bundled=True)
@@ -72,9 +88,9 @@ def find_task(name: str) -> Factory:
 
 
 def find_method(name: str) -> Factory:
-    if name in CALLBACKS:
-        return Factory(name, resolve_name(CALLBACKS[name]), bundled=True)
-    return _users(name, "method", NAMES)
+    if path := (CALLBACKS | RIVALS).get(name):
+        return Factory(name, resolve_name(path), bundled=True)
+    return _users(name, "method", [*NAMES, *RIVALS])
 
 
 def find_model(name: str) -> Factory:

@@ -12,6 +12,18 @@ CALLBACKS = {
     "random": "pdp_lightning.baselines:RandomCallback",
 }
 NAMES = [DENSE, *CALLBACKS]
+RIVALS = {
+    "smaller": "pdp_lightning.experiments.run.rivals:Smaller",
+    "torch-pruning": "pdp_lightning.experiments.run.rivals:TorchPruning",
+}
+TITLES = {name: name.title() for name in [*NAMES, *RIVALS]} | {
+    "pdp": "PDP",
+    "rectified": "Rectified PDP",
+    "str": "STR",
+    "optg": "OptG",
+    "srste": "SR-STE",
+    "smaller": "Smaller network",
+}
 FOR_COMPRESS = {name: path.removesuffix("Callback") for name, path in CALLBACKS.items()} | {
     "wanda": "pdp_lightning.baselines:Wanda",
     "sparsegpt": "pdp_lightning.baselines:SparseGPT",

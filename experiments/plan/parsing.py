@@ -18,6 +18,7 @@ from pdp_lightning.experiments.plan.yaml_file import read_yaml
 
 # Text that is no sparsity goes on to the Recipe, whose error says how to write one.
 _LISTS: dict[str, Any] = {"methods": str, "sparsity": float | str, "seeds": int, "tune_seeds": int}
+_LISTS |= {"macs": float, "speedup": float}
 
 
 def parse_recipe(arguments: Sequence[str]) -> Recipe:
@@ -25,10 +26,12 @@ def parse_recipe(arguments: Sequence[str]) -> Recipe:
     first.add_argument("--recipe")
     for name in _LISTS:  # A repeated flag adds to its list.
         first.add_argument(f"--{name}", nargs="+", action="extend")
+    first.add_argument("--int8", nargs="?", const="true")
     chosen, flags = first.parse_known_args([_with_underscores(flag) for flag in arguments])
     for name in _LISTS:
         if typed := getattr(chosen, name):
             flags += [f"--{name}", *map(str, _listed(name, typed))]
+    flags += ["--int8", chosen.int8] if chosen.int8 else []
     parser = _parser()
     try:
         base = _read(parser, chosen.recipe) if chosen.recipe else None

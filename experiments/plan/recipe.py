@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pdp_lightning.checks import check_ratio
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.plan.methods import DENSE, NAMES
+from pdp_lightning.experiments.plan.methods import DENSE, NAMES, RIVALS, TITLES
 from pdp_lightning.experiments.plan.spaces import read_spaces
 from pdp_lightning.experiments.plan.typed import items, whole
+from pdp_lightning.experiments.results.goals import Goal
 from pdp_lightning.experiments.tasks import TASKS
 
 BUNDLED = Path(__file__).parents[1] / "recipes"
@@ -22,7 +24,8 @@ _COUNTS = (
     "check_val_every_n_epoch",
     "log_every_n_steps",
 )
-_OPTIONAL = ("tune_seeds", "data_dir", "jobs", "wandb_project")
+_OPTIONAL = ("tune_seeds", "data_dir", "jobs", "wandb_project", "macs", "speedup", "max_drop")
+_METHODS = [DENSE, "pdp", "magnitude", "str", "optg"]
 
 
 @dataclass
@@ -68,6 +71,11 @@ class Recipe:
         trials: How many settings are drawn for a method that has a range.
         tune_seeds: The seeds that trials run with. By default the first of seeds.
         sparsity: Fractions of the weights to prune.
+        macs: In place of sparsity, shares of the operations to keep, by channels.
+        speedup: Or how many times as fast the shrunk model has to be.
+        int8: With macs or speedup, also time and score the model as int8 in ONNX Runtime.
+        max_drop: In place of sparsity, find each method's highest within this loss of score.
+        names: For each entry of methods, its name in the tables for a paper.
         seeds: Runs of one seed share their initial weights and data order.
         split: Whose score is reported. Tune on validation.
         trainer: Overrides for the task's Trainer.
@@ -80,12 +88,17 @@ class Recipe:
 
     task: str = "digits"
     task_args: dict[str, Any] = field(default_factory=dict)
-    methods: list[str] = field(default_factory=lambda: [DENSE, "pdp", "magnitude", "str", "optg"])
+    methods: list[str] = field(default_factory=lambda: list(_METHODS))
     method_args: dict[str, dict[str, Any]] = field(default_factory=dict)
     tune: dict[str, Any] = field(default_factory=dict)
     trials: int = 10
     tune_seeds: list[int] | None = None
     sparsity: list[float] = field(default_factory=lambda: [0.9, 0.98])
+    macs: list[float] | None = None
+    speedup: list[float] | None = None
+    int8: bool = False
+    max_drop: float | None = None
+    names: dict[str, str] = field(default_factory=dict)
     seeds: list[int] = field(default_factory=lambda: [0, 1, 2])
     split: Literal["test", "validation"] = "test"
     trainer: TrainerSettings = field(default_factory=TrainerSettings)
@@ -111,7 +124,16 @@ class Recipe:
         whole("--jobs", 1 if self.jobs is None else self.jobs, least=1)
         whole("--trials", self.trials, least=1)
         self._read_methods()
+        self._check_goal()
         self._check_cluster()
+
+    @property
+    def goal(self) -> Goal:
+        return "speedup" if self.speedup else "macs" if self.macs else "sparsity"
+
+    @property
+    def targets(self) -> list[float]:
+        return getattr(self, self.goal)
 
     @property
     def on_slurm(self) -> bool:
@@ -128,6 +150,9 @@ class Recipe:
     def _read_methods(self) -> None:
         self.method_args = {_normal(label): args for label, args in self.method_args.items()}
         self.tune = {_normal(label): entry for label, entry in self.tune.items()}
+        self.names = {_normal(label): name for label, name in self.names.items()}
+        if self.goal != "sparsity" and self.methods == _METHODS:
+            self.methods = [DENSE, "pdp", "magnitude", *RIVALS]
         named = self.method_args | self.tune
         labels = [
             _normal(label)
@@ -144,6 +169,28 @@ class Recipe:
                     f"tune.{label}.pattern would change what is compared. Give each pattern a "
                     "row: list it in methods, as pdp@2:4, and set it in method_args."
                 )
+
+    def _check_goal(self) -> None:
+        goals = [
+            name for name in ("macs", "speedup", "max_drop") if getattr(self, name) is not None
+        ]
+        if len(goals) > 1:
+            raise SetupError(f"{goals[0]} and {goals[1]} both say how much to prune. Keep one.")
+        if not all(0 < share < 1 for share in self.macs or ()):
+            raise SetupError("--macs takes shares of the operations to keep, such as 0.3.")
+        if not all(1 < factor < math.inf for factor in self.speedup or ()):
+            raise SetupError("--speedup takes factors above 1, such as 2.")
+        unfit = [x for x in self.methods if x.partition("@")[0] in RIVALS] + ["--int8"] * self.int8
+        if unfit and self.goal == "sparsity":
+            raise SetupError(f"{unfit[0]} is for smaller models. Give --macs or --speedup.")
+        if self.max_drop is None:
+            return
+        if not 0 <= self.max_drop < math.inf:
+            raise SetupError("--max-drop takes a loss in the table's unit, such as 1 for a point.")
+        if self.tune or any(":" in str(x.get("pattern")) for x in self.method_args.values()):
+            raise SetupError("--max-drop searches the sparsity, so it takes no tune and no N:M.")
+        if set(self.seeds) & set(self.tune_seeds or ()):
+            raise SetupError("--max-drop confirms on fresh seeds. Keep tune_seeds out of seeds.")
 
     def _check_cluster(self) -> None:
         devices = self.trainer.devices
@@ -163,4 +210,4 @@ class Recipe:
 def _normal(label: str) -> str:
     """Bundled methods in any case: PDP, OptG."""
     name, at, variant = label.strip().partition("@")
-    return (name.lower() if name.lower() in NAMES else name) + at + variant
+    return (name.lower() if name.lower() in TITLES else name) + at + variant

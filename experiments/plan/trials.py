@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +15,16 @@ import lightning.pytorch as pl
 from pdp_lightning import Method
 from pdp_lightning.custom import PruningCallback
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.experiments.plan.factories import Factory, find_method, find_task
+from pdp_lightning.experiments.plan.factories import (
+    find_method,
+    find_task,
+    formulas_digest,
+)
 from pdp_lightning.experiments.plan.methods import DENSE
 from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.spaces import TASK, Settings, flattened, in_words
-from pdp_lightning.experiments.results.result_file import Result, run_name
+from pdp_lightning.experiments.results.goals import run_name
+from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.tasks.task import Task
 from pdp_lightning.functional import pattern_sparsity
 
@@ -38,7 +43,7 @@ class Trial:
 
     @property
     def name(self) -> str:
-        return run_name(self.label, self.target, self.seed)
+        return run_name(self.label, self.recipe.goal, self.target, self.seed)
 
     @property
     def title(self) -> str:
@@ -89,9 +94,13 @@ class Trial:
         scope: dict[str, Any] = {"include": task.include, "exclude": task.exclude} if task else {}
         arguments = ({"seed": self.seed} if factory.takes("seed") else {}) | self._method_arguments
         scope = {k: v for k, v in scope.items() if v is not None and k not in arguments}
-        factory.check(arguments, self.target)
+        sparsity = [self.target] * ((goal := self.recipe.goal) == "sparsity")
+        if not sparsity:
+            pattern = {"pattern": "channel"} if factory.takes("pattern") else {}
+            arguments = pattern | arguments | {goal: self.target}
+        factory.check(arguments, *sparsity)
         try:
-            callback = _build_within(scope, factory, self.target, arguments)
+            callback = _build_within(scope, partial(factory.build, *sparsity, **arguments))
         except ValueError as error:
             raise SetupError(f"{self.label}: {error}") from error
         if not isinstance(callback, pl.Callback | Method):
@@ -119,7 +128,21 @@ class Trial:
             "seed": self.seed,
             "trainer": {k: v for k, v in asdict(recipe.trainer).items() if v is not None},
         }
+        if self.target and recipe.goal != "sparsity":
+            config |= {"goal": recipe.goal, "int8": recipe.int8}
         return json.loads(json.dumps(config, default=_describe))
+
+    @cached_property
+    def formulas(self) -> str | None:
+        """They are no part of `id`, as a release's runs keep their names."""
+        callback = self.build_callback()
+        return formulas_digest(callback.method) if isinstance(callback, PruningCallback) else None
+
+    @property
+    def is_stale(self) -> bool:
+        """Whether its result was trained with other formulas than today's."""
+        known = Result.load(self.result_path).environment if self.result_path.exists() else {}
+        return known.get("formulas", self.formulas) != self.formulas
 
     def _task_arguments(self) -> dict[str, Any]:
         factory, arguments = find_task(self.recipe.task), self.recipe.task_args
@@ -154,7 +177,7 @@ def expand(recipe: Recipe) -> list[Trial]:
     keys = dict.fromkeys(
         (label, _target(recipe, label, sparsity), seed)
         for seed in recipe.seeds
-        for sparsity in recipe.sparsity
+        for sparsity in recipe.targets
         for label in recipe.methods
     )
     for label in recipe.method_args | recipe.tune:  # A misspelled key would be ignored.
@@ -172,15 +195,14 @@ def collect(trials: Sequence[Trial]) -> list[Result]:
     ]
 
 
-def _build_within(scope: Settings, factory: Factory, target: float, arguments: Settings) -> Any:
+def _build_within(scope: Settings, build: Callable[..., Any]) -> Any:
     """A user's factory is offered the task's `include` and `exclude`, and need not take them."""
     try:
-        return factory.build(target, **arguments, **scope)
+        return build(**scope)
     except TypeError as error:
         if not (refused := [name for name in scope if repr(name) in str(error)]):
             raise
-    rest = {name: value for name, value in scope.items() if name not in refused}
-    return _build_within(rest, factory, target, arguments)
+    return _build_within({name: x for name, x in scope.items() if name not in refused}, build)
 
 
 def _naming_settings(method: Method, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from pdp_lightning.experiments.plan.spaces import (
 )
 from pdp_lightning.experiments.plan.trials import Trial, collect
 from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.results.sweep_file import Tried
 
 
 @dataclass
@@ -36,6 +37,11 @@ class Attempt:
         """Higher is better. A run that failed or diverged has the least."""
         signed = [run.sign * run.metrics.validation for run in self.results()]
         return fmean(signed) if signed and all(map(math.isfinite, signed)) else -math.inf
+
+    def tried(self, is_chosen: bool) -> Tried:
+        first, runs, merit = self.trials[0], [trial.id for trial in self.trials], self.merit()
+        score = self.results()[0].sign * merit if math.isfinite(merit) else None
+        return Tried(first.label, first.target, self.settings, runs, score, is_chosen)
 
 
 @dataclass

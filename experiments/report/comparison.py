@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from pdp_lightning.experiments.report.runs import Run
+from pdp_lightning.experiments.results.goals import AXES, on_axis
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.tables import Bold, Table
@@ -23,6 +24,10 @@ _MEANINGS = {
     "trials": "How many settings were tried on the validation split.",
     "gap": "How much worse the validation score gets when the last soft mask is rounded.",
     "MACs %": "Multiply-accumulates with a nonzero weight, as a share of the dense model's.",
+    "target": "The speed-up, or the share of the operations, that was asked for.",
+    "speed-up": "Of the shrunk model against the dense one, on the first validation batch.",
+    "in ONNX": "The same, with both models in ONNX Runtime.",
+    "with int8": "Of the shrunk int8 file against the dense float32 file.",
     "extra params": "Variables that the method learns beside the model's.",
     "flips": "Changes of a weight's keep or prune decision, over the whole run.",
     "time s": "Wall-clock time of the training, with its validations.",
@@ -56,10 +61,10 @@ def figures(summary: Summary, runs: Sequence[Run]) -> dict[str, Chart]:
             if (result.target, result.config["seed"]) == (first.target, first.config["seed"])
         }
         series = [
-            replace(chart.series[0], name=label, colour=colours[label])
+            replace(chart.series[0], name=summary.name(label), colour=colours[label])
             for label, chart in regrown.items()
         ]
-        title = f"Weights regrown at {100 * first.target:g}%"
+        title = f"Weights regrown at {summary.at(first.target)}"
         empty = "" if any(own.y.any() for own in series) else regrown[first.label].empty
         charts["regrowth"] = replace(
             regrown[first.label], title=title, series=series, phases=[], empty=empty
@@ -88,20 +93,24 @@ def _charts(summary: Summary) -> dict[str, Chart]:
         seeds = [
             [summary.scale * run.score(summary.split) for run in cell] for cell in cells.values()
         ]
-        x = 100 * np.array(list(cells)) if len(targets) > 1 else [label] * len(cells)
+        label, places = summary.name(label), [on_axis(summary.goal, target) for target in cells]
+        x = np.array(places) if len(targets) > 1 else [label] * len(cells)
         scores.append(_means(label, x, seeds, colour, "dotted" if level else "marks"))
-        times.append(_means(label, [label], [[r.metrics.seconds for r in runs]], colour, "bars"))
+        seconds = [run.metrics.seconds for run in runs]
+        times.append(Series(label, [label], np.median([seconds], 1), colour, "bars"))
         extra = np.array([runs[0].metrics.extra_parameters], float)
         extras.append(Series(label, [label], extra, colour, "bars"))
 
     several_seeds = any(len(runs) > 1 for runs in summary.cells().values())
     note = "Error bars: standard deviation over seeds." if several_seeds else ""
-    title = f"Score at {100 * targets[0]:g}%" if len(targets) == 1 else "Score against sparsity"
-    x_label = "target sparsity, %" if len(targets) > 1 else ""
+    title = (
+        f"Score at {summary.at(targets[0])}" if len(targets) == 1 else "Score against the target"
+    )
+    x_label = AXES[summary.goal] if len(targets) > 1 else ""
     none = "" if any(own.y[0] > 0 for own in extras) else "No method is known to add a parameter."
     return {
         "score": Chart(title, x_label, summary.metric, scores, note=note),
-        "time": Chart("Training time", "", "seconds", times, note="Wall clock, over all runs."),
+        "time": Chart("Training time", "", "seconds", times, note="Wall clock, the median run."),
         "parameters": Chart(
             "Extra parameters", "", "learned beside the model's", extras, empty=none
         ),

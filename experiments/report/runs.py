@@ -89,7 +89,11 @@ def _alike(results: dict[str, Result]) -> list[dict[str, Result]]:
         arguments = {name: value for name, value in task["args"].items() if name != "seed"}
         key = json.dumps([task | {"args": arguments}, result.config["trainer"]], sort_keys=True)
         groups[key][run] = result
-    return list(groups.values())
+    return [
+        {run: result for run, result in group.items() if not result.target or result.goal == goal}
+        for group in groups.values()
+        for goal in sorted({own.goal for own in group.values() if own.target} or ["sparsity"])
+    ]
 
 
 def _told_apart(results: Iterable[Result]) -> list[Result]:

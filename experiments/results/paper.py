@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from pdp_lightning.experiments.results.result_file import replace_ours
 from pdp_lightning.experiments.results.summary import Summary
-from pdp_lightning.experiments.results.tables import in_markdown
+from pdp_lightning.experiments.results.tables import Table, grid_table, in_markdown
 from pdp_lightning.experiments.results.verdicts import verdicts
 from pdp_lightning.files import MARK
 from pdp_lightning.flips import Chart, as_pdf
@@ -15,13 +16,20 @@ from pdp_lightning.flips import Chart, as_pdf
 _MARK = "Written by pdp compare, which replaces it."
 
 
-def write_paper(out: Path, summary: Summary, figures: Mapping[str, Chart]) -> None:
+def write_paper(
+    out: Path, summary: Summary, figures: Mapping[str, Chart], limits: Table | None
+) -> None:
+    """`limits` takes the place of the grid, as each method then has a sparsity of its own."""
     narrow = summary.table(without=("of all %", "gap", "flips", "time s"))
-    latex = f"% {_MARK} It needs \\usepackage{{booktabs}}.\n{narrow.latex()}"
-    replace_ours(out / "results.tex", latex.encode())
+    title = f"{summary.metric}. {summary.title}"
+    grid = limits or replace(grid_table(summary.grid()), title=title, notes=summary.warnings())
+    for name, own in {"results.tex": narrow, "results-grid.tex": grid}.items():
+        latex = f"% {_MARK} It needs \\usepackage{{booktabs}}.\n{own.latex()}"
+        replace_ours(out / name, latex.encode())
 
-    parts = ["".join(f"- {in_markdown(text)}\n" for text in verdicts(summary))]
-    parts += [table.markdown() for table in (summary.table(), summary.tuning_table()) if table]
+    parts = ["".join(f"- {in_markdown(text)}\n" for text in ([] if limits else verdicts(summary)))]
+    tables = grid, summary.table(), summary.tuning_table()
+    parts += [table.markdown() for table in tables if table]
     replace_ours(out / "results.md", "\n".join([f"<!-- {_MARK} -->", *parts]).encode())
 
     for name, chart in figures.items():

@@ -20,10 +20,11 @@ import lightning.pytorch as pl
 import torch
 
 from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.results.goals import AXES, Goal, run_name
 from pdp_lightning.files import NewerFormat, check_version, write_atomically
 
 FORMAT = "pdp-lightning result"
-VERSION = 1
+VERSION = 2
 _PACKAGES = ("pdp-lightning", "torch", "lightning", "torchmetrics", "transformers", "numpy")
 
 
@@ -43,6 +44,11 @@ class Metrics:
     regrown_by_tenth: list[int] | None
     steps: int
     seconds: float
+    # Under a budget. Version 1 has none of these.
+    speedup: float | None = None
+    onnx_speedup: float | None = None
+    int8_speedup: float | None = None
+    int8_score: float | None = None
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,12 @@ class Result:
         return self.config["target"]
 
     @property
+    def goal(self) -> Goal:
+        return self.config.get("goal", "sparsity")
+
+    @property
     def name(self) -> str:
-        return run_name(self.label, self.target, self.config["seed"])
+        return run_name(self.label, self.goal, self.target, self.config["seed"])
 
     @property
     def sign(self) -> int:
@@ -69,7 +79,11 @@ class Result:
 
     @property
     def misses_target(self) -> bool:
-        """Whether it keeps over 2% more or fewer weights than it was asked to."""
+        """Whether it keeps over 2% more or fewer weights than it was asked to, or is too slow."""
+        if self.goal == "speedup":
+            return (self.metrics.speedup or 0) < 0.9 * self.target
+        if self.goal == "macs":
+            return self.metrics.macs > 1.02 * self.target * self.metrics.dense_macs
         off = abs(self.metrics.sparsity - self.target)
         return bool(self.target) and off > 0.02 * (1 - self.target) + 1e-9
 
@@ -86,7 +100,8 @@ class Result:
         return getattr(self.metrics, self.split(split))
 
     def row(self, split: str = "test") -> dict[str, Any]:
-        metrics = self.metrics
+        metrics, speeds = self.metrics, ("speedup", "onnx_speedup", "int8_speedup", "int8_score")
+        budget = {"goal": self.goal} | {name: getattr(metrics, name) for name in speeds}
         return {
             "method": self.label,
             "seed": self.config["seed"],
@@ -102,7 +117,7 @@ class Result:
             "sparsity_all": metrics.sparsity_all,
             "macs": metrics.macs,
             "format_version": VERSION,
-        }
+        } | ({} if self.goal == "sparsity" else budget)
 
     def _check(self) -> None:
         """That it has what tables and reports read."""
@@ -115,6 +130,8 @@ class Result:
         names = self.label, self.metric, self.mode, config["task"]["name"], config["method"]["name"]
         if not all(isinstance(name, str) for name in names):
             raise TypeError("a name is no text")
+        if self.goal not in AXES:
+            raise TypeError(f"the goal is {self.goal!r}")
         if not (isinstance(config["seed"], int) and isinstance(config["target"], Real)):
             raise TypeError("the seed or the target is no number")
 
@@ -139,10 +156,6 @@ class Result:
             ) from error
 
 
-def run_name(label: str, target: float, seed: int) -> str:
-    return f"{label}-{target:g}-seed{seed}" if target else f"{label}-seed{seed}"
-
-
 def describe_environment(trainer: pl.Trainer) -> dict[str, Any]:
     device = trainer.strategy.root_device
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
@@ -160,8 +173,15 @@ def describe_environment(trainer: pl.Trainer) -> dict[str, Any]:
     }
 
 
-def write_csv(path: Path, results: Sequence[Result], split: str) -> None:
+def as_rows(results: Sequence[Result], split: str) -> list[dict[str, Any]]:
+    """All with the same columns, of which a dense run lacks a budget's."""
     rows = [result.row(split) for result in results]
+    columns = dict.fromkeys(name for row in rows for name in row)
+    return [columns | row for row in rows]
+
+
+def write_csv(path: Path, results: Sequence[Result], split: str) -> None:
+    rows = as_rows(results, split)
     with io.StringIO() as text:
         writer = csv.DictWriter(text, list(rows[0]))
         writer.writeheader()

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from pdp_lightning.experiments.plan.methods import TITLES
 from pdp_lightning.experiments.plan.spaces import in_words
+from pdp_lightning.experiments.results.goals import Goal, on_axis, target_in_words
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.results.standings import CONFIDENCE, Standings, rank
 from pdp_lightning.experiments.results.sweep_file import Sweep
@@ -26,6 +28,22 @@ class Summary:
     results: Runs
     split: str
     sweep: Sweep | None = None
+    names: Mapping[str, str] | None = None
+    """If given, labels are shown as a paper would name them."""
+
+    @property
+    def goal(self) -> Goal:
+        return next((result.goal for result in self.results if result.target), "sparsity")
+
+    def at(self, target: float) -> str:
+        return target_in_words(self.goal, target)
+
+    def name(self, label: str) -> str:
+        if self.names is None:
+            return label
+        method, _, variant = label.partition("@")
+        title = self.names.get(method, TITLES.get(method, method))
+        return self.names.get(label, f"{title} ({variant})" if variant else title)
 
     @property
     def metric(self) -> str:
@@ -90,17 +108,39 @@ class Summary:
 
         sparsity = mean(lambda run: 100 * run.metrics.sparsity, ".2f")
         tuned = self.sweep and self.sweep.tried
-        return {
-            "method": lambda runs: runs[0].label,
-            "sparsity %": lambda runs: sparsity(runs) + _MISSED * _misses(runs),
-            "of all %": mean(lambda run: 100 * run.metrics.sparsity_all, ".1f"),
+
+        def marked(cell: Callable[[Runs], str]) -> Callable[[Runs], str]:
+            return lambda runs: cell(runs) + _MISSED * _misses(runs)
+
+        macs = mean(lambda run: 100 * run.metrics.macs / (run.metrics.dense_macs or np.nan), ".1f")
+        scores = {
             self.metric: self.marked_score,
             "vs best": self._difference,
             **({"trials": lambda runs: str(self._trials(runs))} if tuned else {}),
+        }
+        if self.goal != "sparsity":
+            speedup = mean(lambda run: run.metrics.speedup, ".2f")
+            in_onnx = {
+                "in ONNX": mean(lambda run: run.metrics.onnx_speedup, ".2f"),
+                "with int8": mean(lambda run: run.metrics.int8_speedup, ".2f"),
+                f"int8 {self.metric}": mean(lambda run: run.metrics.int8_score),
+            }
+            return {
+                "method": lambda runs: self.name(runs[0].label),
+                "target": lambda runs: f"{runs[0].target:g}" * bool(runs[0].target),
+                "MACs %": marked(macs) if self.goal == "macs" else macs,
+                "speed-up": marked(speedup) if self.goal == "speedup" else speedup,
+                **scores,
+                **(in_onnx if any(run.metrics.int8_speedup for run in self.results) else {}),
+                "time s": mean(lambda run: run.metrics.seconds, ".1f"),
+            }
+        return {
+            "method": lambda runs: self.name(runs[0].label),
+            "sparsity %": marked(sparsity),
+            "of all %": mean(lambda run: 100 * run.metrics.sparsity_all, ".1f"),
+            **scores,
             "gap": mean(lambda run: run.gap),
-            "MACs %": mean(
-                lambda run: 100 * run.metrics.macs / (run.metrics.dense_macs or np.nan), ".1f"
-            ),
+            "MACs %": macs,
             "extra params": mean(lambda run: run.metrics.extra_parameters, ",.0f"),
             "flips": mean(lambda run: run.metrics.flips, ",.0f"),
             "time s": mean(lambda run: run.metrics.seconds, ".1f"),
@@ -113,15 +153,33 @@ class Summary:
             groups[target].append([cell(runs) for cell in columns.values()])
         return Table(list(columns), list(groups.values()), self.title, self.notes())
 
+    def grid(self) -> dict[str, dict[str, str]]:
+        """A column for each target, with each method's score. Dense stands in all of them."""
+
+        def cell(runs: Runs) -> str:
+            return self.score(runs) + _MISSED if _misses(runs) else self.marked_score(runs)
+
+        cells = self.cells().items()
+        return {
+            self.at(target): {
+                self.name(x): cell(runs) for (at, x), runs in cells if at in (0, target)
+            }
+            for target in self.standings
+        }
+
     def tuning_table(self) -> Table | None:
         if not (self.sweep and self.sweep.tried):
             return None
         groups = defaultdict(list)
         for own in self.sweep.tried:
             score = "failed" if own.validation is None else self.number(own.validation)
-            row = [own.label, f"{100 * own.target:g}", in_words(own.settings)]
+            row = [
+                self.name(own.label),
+                f"{on_axis(self.goal, own.target):g}",
+                in_words(own.settings),
+            ]
             groups[own.target, own.label].append([*row, Bold(score) if own.chosen else score])
-        headers = ["method", "target %", "arguments", self.metric]
+        headers = ["method", "target" + " %" * (self.goal != "speedup"), "arguments", self.metric]
         return Table(headers, list(groups.values()), "Trials on the validation split, best in bold")
 
     def notes(self) -> list[str]:
@@ -144,12 +202,15 @@ class Summary:
     def warnings(self) -> list[str]:
         warnings = []
         if missed := [runs[0] for runs in self.cells().values() if _misses(runs)]:
-            names = ", ".join(f"{run.label} at {100 * run.target:g}%" for run in missed)
+            names = ", ".join(f"{self.name(run.label)} at {self.at(run.target)}" for run in missed)
             warnings.append(f"{_MISSED} Off target, so no fair comparison: {names}.")
         trials = {label: self._trials(runs) for (at, label), runs in self.cells().items() if at}
         if len(set(trials.values())) > 1:
-            counts = ", ".join(f"{label} ({count})" for label, count in trials.items())
+            counts = ", ".join(f"{self.name(label)} ({count})" for label, count in trials.items())
             warnings.append(f"The tuning is unequal, which favours those with more: {counts}.")
+        if edges := self.sweep and self.sweep.edges():
+            found = "; ".join(f"{name}={value} for {self.name(x)}" for x, name, value in edges)
+            warnings.append(f"A best trial is at the edge of what was tried: {found}.")
         return warnings
 
     def _trials(self, runs: Runs) -> int:

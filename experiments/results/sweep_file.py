@@ -41,6 +41,19 @@ class Sweep:
     def counts(self) -> Counter[tuple[float, str]]:
         return Counter((own.target, own.label) for own in self.tried)
 
+    def edges(self) -> list[tuple[str, str, float]]:
+        """Each chosen number that is the lowest or the highest tried. A better may lie beyond."""
+        found = []
+        for best in (own for own in self.tried if own.chosen):
+            others = [
+                x.settings for x in self.tried if (x.label, x.target) == (best.label, best.target)
+            ]
+            for name, value in best.settings.items():
+                numbers = {x[name] for x in others if type(x.get(name)) in (int, float)}
+                if value and len(numbers) > 1 and value in (min(numbers), max(numbers)):
+                    found.append((best.label, name, value))
+        return list(dict.fromkeys(found))
+
     def save(self, out: Path, identity: object) -> None:
         name = hashlib.sha256(repr(identity).encode()).hexdigest()[:16]
         content = {"format": FORMAT, "version": VERSION} | asdict(self)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import rich.table
@@ -82,6 +82,13 @@ class Table:
             f"  \\begin{{tabular}}{{{columns}}}\n    \\toprule\n{body}    \\bottomrule\n"
             "  \\end{tabular}\n\\end{table}\n"
         )
+
+
+def grid_table(columns: Mapping[str, Mapping[str, str]]) -> Table:
+    """A row for each method that any column has."""
+    methods = dict.fromkeys(method for cells in columns.values() for method in cells)
+    rows = [[method, *(cells.get(method, "") for cells in columns.values())] for method in methods]
+    return Table(["method", *columns], [rows])
 
 
 def in_markdown(text: str) -> str:

@@ -8,7 +8,7 @@ from pdp_lightning.experiments.results.summary import Summary
 
 def verdicts(summary: Summary) -> list[str]:
     return [
-        f"At {100 * target:g}%, {_verdict(summary, target, standings)}"
+        f"At {summary.at(target)}, {_verdict(summary, target, standings)}"
         for target, standings in summary.standings.items()
         if standings.order
     ]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import math
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pdp_lightning.experiments.console import plain_console, say, surviving
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.plan.factories import importing_from_here
+from pdp_lightning.experiments.plan.limits import find_limits, limits_table
 from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.spaces import in_words
 from pdp_lightning.experiments.plan.trials import Trial, collect, expand
@@ -19,6 +21,7 @@ from pdp_lightning.experiments.report.build import is_report, report_page
 from pdp_lightning.experiments.report.command import print_warnings
 from pdp_lightning.experiments.report.comparison import figures
 from pdp_lightning.experiments.report.runs import Findings, Run, in_order
+from pdp_lightning.experiments.results.goals import target_in_words
 from pdp_lightning.experiments.results.paper import write_paper
 from pdp_lightning.experiments.results.result_file import replace_ours, write_csv
 from pdp_lightning.experiments.results.summary import Summary
@@ -35,7 +38,7 @@ def compare(recipe: Recipe) -> bool:
     with importing_from_here():
         trials = expand(recipe)
         untuned = [trial for trial in trials if trial.label not in recipe.tune]
-        if (done := len(collect(untuned))) and not recipe.tune:
+        if (done := len(collect(untuned))) and not recipe.tune and recipe.max_drop is None:
             say(f"{done} of {len(trials)} runs are in {out} already.")
         try:
             (out / "logs").mkdir(parents=True, exist_ok=True)
@@ -47,8 +50,13 @@ def compare(recipe: Recipe) -> bool:
         if idle := [label for label in recipe.tune if label not in recipe.methods]:
             say(f"Not tuned, as methods does not list them: {', '.join(idle)}.")
         runner = Runner(tracker)
-        trials, searches = tune(trials, lambda own: runner.train(own, "validation", lambda: None))
-        sweep = _record_sweep(recipe, trials, searches)
+        search = partial(runner.train, split="validation", after_each=lambda: None)
+        if recipe.max_drop is None:
+            trials, searches = tune(trials, search)
+            tried = _announce_best(searches)
+        else:
+            trials, tried = find_limits(recipe, search)
+        sweep = _record_sweep(recipe, trials, tried)
         table = out / "results.csv"
         runner.train(trials, recipe.split, lambda: write_csv(table, collect(trials), recipe.split))
         finished = [trial for trial in trials if trial.result_path.exists()]
@@ -57,14 +65,15 @@ def compare(recipe: Recipe) -> bool:
             with surviving("log the summary to W&B"):
                 tracker.log_summary(recipe, summary)
         if finished:
-            _present(finished, summary, out)
+            _present(recipe, finished, summary, out)
     if finished and not tracker.online:
         say(f"Offline W&B runs, for `wandb sync`: {out / 'wandb'}")
     for failure in runner.failures.values():
         say(failure, style="red")
     if failed := len(runner.failures):
-        tried = [run for own in (sweep.tried if sweep else []) for run in own.runs]
-        planned = len({*tried, *(trial.id for trial in trials)})
+        planned = len(
+            {*(run for own in tried for run in own.runs), *(trial.id for trial in trials)}
+        )
         say(f"{failed} of {planned} runs failed. The same command retries them.")
     return not failed
 
@@ -79,34 +88,38 @@ def ending_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _record_sweep(
-    recipe: Recipe, trials: Sequence[Trial], searches: Sequence[Search]
-) -> Sweep | None:
-    if not (searches or any(trial.own_task_arguments for trial in trials)):
-        return None
+def _announce_best(searches: Sequence[Search]) -> list[Tried]:
     tried = []
     for search in searches:
-        label, target, best = search.plain.label, search.plain.target, search.best()
-        for own in search.attempts:
-            merit, runs = own.merit(), [trial.id for trial in own.trials]
-            score = own.results()[0].sign * merit if math.isfinite(merit) else None
-            tried.append(Tried(label, target, own.settings, runs, score, own is best))
+        plain, best = search.plain, search.best()
+        tried += [own.tried(own is best) for own in search.attempts]
         if best:
-            place = f"{label} at {100 * target:g}%" if target else label
-            say(f"{place}, best of {len(search.attempts)}: {in_words(best.settings)}")
+            at = f" at {target_in_words(plain.recipe.goal, plain.target)}" * bool(plain.target)
+            say(f"{plain.label}{at}, best of {len(search.attempts)}: {in_words(best.settings)}")
+    return tried
+
+
+def _record_sweep(recipe: Recipe, trials: Sequence[Trial], tried: Sequence[Tried]) -> Sweep | None:
+    if not (tried or any(trial.own_task_arguments for trial in trials)):
+        return None
     sweep = Sweep([[trial.label, trial.id] for trial in trials], tried)
     # More seeds or another machine go on with the same sweep.
-    apart = ("seeds", "split", "data_dir", "out", "jobs", "cluster", "wandb_project")
-    identity = {name: value for name, value in vars(recipe).items() if name not in apart}
+    apart = ("seeds", "split", "data_dir", "out", "jobs", "cluster", "wandb_project", "names")
+    unused = [x for x in ("macs", "speedup", "int8", "max_drop") if not getattr(recipe, x)]
+    identity = {name: x for name, x in vars(recipe).items() if name not in (*apart, *unused)}
     sweep.save(Path(recipe.out).expanduser(), identity)
     return sweep
 
 
-def _present(finished: Sequence[Trial], summary: Summary, out: Path) -> None:
+def _present(recipe: Recipe, finished: Sequence[Trial], summary: Summary, out: Path) -> None:
     write_csv(out / "results.csv", summary.results, summary.split)
     # The files have all columns. These fit a terminal.
     table = summary.table(without=("of all %", "flips", "gap" if summary.sweep else ""))
-    plain_console().print(table.for_terminal(), *verdicts(summary), sep="\n")
+    named, limits = replace(summary, names=recipe.names), None
+    if recipe.max_drop is not None and summary.sweep:
+        limits = limits_table(recipe, named, summary.sweep.tried)
+    ending = ["", limits.for_terminal()] if limits else verdicts(summary)
+    plain_console().print(table.for_terminal(), *ending, sep="\n")
     runs = []
     for trial, result in zip(finished, summary.results, strict=True):
         for path in trial.log_dir.glob(RECORD_FILES):
@@ -120,5 +133,5 @@ def _present(finished: Sequence[Trial], summary: Summary, out: Path) -> None:
         print_warnings(runs)
         say(f"Report: {out / 'report.html'}")
     with surviving("write the table and figures for a paper"):
-        write_paper(out, summary, figures(summary, runs))
+        write_paper(out, named, figures(named, runs), limits)
     say(f"Results: {out / 'results.csv'}, and beside it as .md, .tex and .pdf")

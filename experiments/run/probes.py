@@ -49,7 +49,7 @@ class Resumable(pl.Callback):
 
     def __init__(self, path: Path, seed: int) -> None:
         self._path, self._seed = path, seed
-        self.seconds = 0.0
+        self.seconds, self.saves = 0.0, True
         self._random: Tensor | None = None
 
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
@@ -87,7 +87,11 @@ class Resumable(pl.Callback):
 
     def _save_if_due(self, trainer: pl.Trainer) -> None:
         due = trainer.strategy.broadcast(time.perf_counter() - self._counted >= CHECKPOINT_SECONDS)
-        if not due or trainer.should_stop or trainer.global_step == trainer.max_steps:
+        if (
+            not (due and self.saves)
+            or trainer.should_stop
+            or trainer.global_step == trainer.max_steps
+        ):
             return
         self._count()
         partial = self._path.with_suffix(".partial")  # A full disk must spare the last good one.
@@ -109,21 +113,21 @@ class MacCounter(pl.Callback):
 
     def __init__(self) -> None:
         self.armed = False
-        self._counter, self._counting, self._examples = OperationCounter(), ExitStack(), 1
+        self._counter, self._counting, self.examples = OperationCounter(), ExitStack(), 1
 
     @property
     def dense(self) -> int:
-        return round(self._counter.with_weight / self._examples)
+        return round(self._counter.with_weight / self.examples)
 
     @property
     def remaining(self) -> int:
-        return round(self._counter.with_nonzero_weight / self._examples)
+        return round(self._counter.with_nonzero_weight / self.examples)
 
     def on_validation_batch_start(
         self, trainer: pl.Trainer, pl_module: pl.LightningModule, batch: Any, *args: Any, **_: Any
     ) -> None:
         if self.armed:
-            self.armed, self._examples = False, extract_batch_size(batch)
+            self.armed, self.examples = False, extract_batch_size(batch)
             self._counting.enter_context(self._counter.counting(strict=False))
 
     def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:

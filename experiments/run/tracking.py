@@ -13,6 +13,7 @@ from lightning.pytorch.loggers import WandbLogger
 
 from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.trials import Trial
+from pdp_lightning.experiments.results.result_file import as_rows
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.flips import as_text
 
@@ -40,7 +41,7 @@ class Tracker:
 
     def log_summary(self, recipe: Recipe, summary: Summary) -> None:
         """The comparison as a run of its own, in the same group."""
-        table, rows = summary.table(), [result.row(recipe.split) for result in summary.results]
+        table, rows = summary.table(), as_rows(summary.results, recipe.split)
         cells = [list(map(str, row)) for row in table.rows]
         tables = {
             "comparison": wandb.Table(list(map(as_text, table.headers)), cells),

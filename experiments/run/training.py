@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import os
 import random
+import warnings
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import lightning.pytorch as pl
@@ -15,8 +18,10 @@ import torch
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
+from pdp_lightning import shrink
 from pdp_lightning.custom import PruningCallback
 from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.plan.methods import RIVALS
 from pdp_lightning.experiments.plan.trials import Trial
 from pdp_lightning.experiments.results.result_file import Metrics, Result, describe_environment
 from pdp_lightning.experiments.run.probes import (
@@ -26,6 +31,7 @@ from pdp_lightning.experiments.run.probes import (
     SoftWeights,
     read_metric,
 )
+from pdp_lightning.experiments.run.speed import FirstCall, measure_onnx, measure_sizes
 from pdp_lightning.experiments.run.tracking import Tracker
 from pdp_lightning.experiments.tasks.task import Task
 from pdp_lightning.flips import RECORD_FILES, Record
@@ -81,7 +87,9 @@ class Training:
         self.pruning = trial.build_callback(task)
         self.checkpoint = trial.log_dir / "last.ckpt"
         self._clock, self._macs = Resumable(self.checkpoint, trial.seed), MacCounter()
-        self._probe = None
+        self._clock.saves = trial.method not in RIVALS  # Their shapes would not load.
+        self._probe, self._call = None, FirstCall() if "goal" in self.config else None
+        self._dense = self._call and copy.deepcopy(task.model)
         if isinstance(self.pruning, PruningCallback):
             self._probe = SoftWeights(self.pruning)
             if self.pruning.record is True:
@@ -98,6 +106,7 @@ class Training:
         if str(options.get("strategy")).endswith(("spawn", "fork", "notebook")):
             raise SetupError(f"{options['strategy']} would hide a run's figures. Use ddp instead.")
         probes = [self.pruning, MetricCheck(task.metric), self._clock, self._macs, self._probe]
+        probes.append(self._call)
         theirs = options.pop("callbacks", None) or []
         theirs = theirs if isinstance(theirs, list | tuple) else [theirs]
         saves = any(isinstance(callback, pl.callbacks.Checkpoint) for callback in theirs)
@@ -148,8 +157,26 @@ class Training:
             steps=trainer.global_step,
             seconds=round(self._clock.seconds, 2),
         )
+        if self._call and (ours is None or ours.method.pattern in ("channel", "head")):
+            metrics = replace(metrics, **self._measure_shrunk(self._call.example, bool(ours)))
         environment = describe_environment(trainer) | {"resumed": resumed}
+        environment["formulas"] = self.trial.formulas
         return Result(self.trial.label, self.config, task.metric, task.mode, metrics, environment)
+
+    def _measure_shrunk(self, example: Any, is_masked: bool) -> dict[str, Any]:
+        model, device = self.task.model, self.trainer.strategy.root_device
+        assert self._dense
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "No config can describe")  # Nothing is saved.
+            small = shrink(model.to(device), example) if is_masked else model.to(device)
+        found = measure_sizes(self._dense.to(device), small, example)
+        found |= {name: found[name] // self._macs.examples for name in ("macs", "dense_macs")}
+        if self.config["int8"]:
+            speedups, forward = measure_onnx(self._dense, small, example)
+            vars(model)["forward"] = lambda *args, **kw: forward(*args, **kw).to(device)
+            score = self._test()
+            found |= speedups | {"int8_score": self._validate() if score is None else score}
+        return found
 
     def _data(self, **splits: int) -> dict[str, Any]:
         if isinstance(data := self.task.data, Sequence):

@@ -24,7 +24,7 @@ from pdp_lightning.experiments.plan.spaces import in_words
 from pdp_lightning.experiments.plan.trials import Trial, collect, expand
 from pdp_lightning.experiments.plan.tuning import tune
 from pdp_lightning.experiments.results.summary import Summary
-from pdp_lightning.experiments.results.tables import Table
+from pdp_lightning.experiments.results.tables import Table, grid_table
 
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 Study = tuple[Recipe, Summary]
@@ -61,18 +61,12 @@ def _details(study: Study) -> str:
 
 def _scores(*studies: Study) -> str:
     """A column per task and sparsity."""
-    labels = list(dict.fromkeys(label for recipe, _ in studies for label in recipe.methods))
-    headers, columns = ["method"], [labels]
-    for recipe, summary in studies:
-        for target in summary.standings:
-            texts = {
-                label: summary.marked_score(runs)
-                for (at, label), runs in summary.cells().items()
-                if at in (0, target)
-            }
-            headers.append(f"{recipe.task} {target:.0%}, {summary.metric}")
-            columns.append([texts.get(label, "") for label in labels])
-    return _markdown(headers, (row for row in zip(*columns, strict=True) if any(row[1:])))
+    columns = {
+        f"{recipe.task} {target}, {summary.metric}": cells
+        for recipe, summary in studies
+        for target, cells in replace(summary, names=recipe.names).grid().items()
+    }
+    return grid_table(columns).markdown()
 
 
 def _settings(*studies: Study) -> str:
@@ -134,35 +128,6 @@ def _families(found: Any) -> str:
         ends[row["end"]].append(re.sub(r"(For|LMHead|MT|Model).*", "", name))
     rows = ([end, ", ".join(names)] for end, names in ends.items())
     return f"transformers {found['transformers']}.\n\n{_markdown(['result', 'model'], rows)}"
-
-
-def _speed(found: Any) -> str:
-    """A row for each way and budget, over the seeds."""
-    cells = defaultdict(list)
-    for run in found["runs"]:
-        cells[run["task"], run["way"], run["macs"]].append(run)
-    groups = defaultdict(list)
-    for (task, way, _), runs in cells.items():
-        dense = np.mean([run["fp32"]["ms"] for run in cells[task, "dense", 1]])
-        row = [
-            task,
-            way.replace("_", "-"),
-            f"{100 * np.mean([x['measured_macs'] for x in runs]):.1f}",
-        ]
-        for kind in ("fp32", "int8"):
-            scores, ms = np.array([[x[kind]["accuracy"], x[kind]["ms"]] for x in runs]).T
-            row += [_spread(scores, 100, 2), f"{dense / ms.mean():.1f}"]
-        groups[task].append(row)
-    headers = [
-        "task",
-        "way",
-        "MACs %",
-        "accuracy %",
-        "speed-up",
-        "with int8: accuracy %",
-        "speed-up",
-    ]
-    return f"{found['environment']}.\n\n{Table(headers, list(groups.values())).markdown()}"
 
 
 def _patience(found: Any) -> str:
@@ -229,7 +194,6 @@ _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),
     "families": ("families.json", _families),
-    "speed": ("speed.json", _speed),
     "patience": ("stops.json", _patience),
     "landing": ("stops.json", _landing),
     "finished": ("finished.json", _finished),

@@ -1,44 +1,80 @@
-"""The study of accuracy beside speed, on a few random images."""
+"""Budgets as axes of `pdp compare`, on a few random images and a pretended clock."""
 
-import json
 from pathlib import Path
 
+import pytest
 import torch
 
+from pdp_lightning._channels import latency, timing
 from pdp_lightning.experiments import Task
-from pdp_lightning.experiments.studies import speed as study
-from pdp_lightning.experiments.studies.publish import regenerate
+from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.run import speed
 from pdp_lightning.experiments.tasks.data import Rows, Splits
 from pdp_lightning.experiments.tasks.fashion import WIDTHS, cnn
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
-from pdp_lightning.export import onnx_runner
+from tests.patterns.test_speedup import Machine
+from tests.support.commands import pdp, refused, rows
+
+pytestmark = pytest.mark.usefixtures("without_wandb")
+COMMAND = f"compare --task {__name__}:images --seeds 0"
+# The CNN's five convolutions and its head, on an image of 8 by 8.
+DENSE_MACS = 9 * (16 * 16 + 4 * 16 * 32 + 4 * 32 * 32 + 32 * 64 + 64 * 64) + 640
 
 
-def build(name, seed, data_dir):
-    torch.manual_seed(seed)
+def images(seed):
     data = Rows(torch.randn(16, 1, 8, 8), torch.arange(16) % 10)
     model = classifier(cnn(WIDTHS), 10, Optimization("sgd", 0.01, 0))
-    return Task(model, Splits(data, data, data, 8, seed), metric="", trainer={"max_epochs": 4})
+    splits = Splits(data, data, data, 8, seed)
+    return Task(model, splits, metric="val/accuracy", trainer={"max_epochs": 4})
 
 
-def test_every_way_meets_its_budget_and_gets_a_row(monkeypatch):
-    rows = [row for row in study.rows() if row.task == "fashion-mnist" and row.macs > 0.2]
-    for name, value in {"build": build, "rows": lambda: rows, "SEEDS": [0]}.items():
-        monkeypatch.setattr(study, name, value)
-    # A stand-in clock, by which a file takes a second for each of its bytes.
-    monkeypatch.setattr(study, "onnx_runner", lambda file: lambda x: [*onnx_runner(file)(x), file])
-    monkeypatch.setattr(study, "median_seconds", lambda calls, _: [len(x()[0][-1]) for x in calls])
-    study.main(Path("speed.json"), Path("models"))
-    found = json.loads(Path("speed.json").read_text())
-    assert [0.25 < run["measured_macs"] <= 0.3 for run in found["runs"]] == [False, *[True] * 3]
-    Path("speed.json").write_text(json.dumps(found | {"runs": 2 * found["runs"]}))
-    table = regenerate("<!-- speed table -->\n<!-- end -->", Path()).splitlines()[-5:-1]
-    cells = [[cell.strip() for cell in line.split("|")] for line in table]
-    assert [row[2] for row in cells] == ["dense", "pdp", "smaller", "torch-pruning"]
-    for row, (*_, fp32, _, int8, _) in zip(rows, cells, strict=True):
-        for kind, shown in (("fp32", fp32), ("int8", int8)):
-            assert shown == f"{size(rows[0], 'fp32') / size(row, kind):.1f}"
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    for module in (latency, timing):
+        monkeypatch.setattr(module, "median_seconds", Machine().seconds)
+    monkeypatch.setattr(speed, "median_seconds", lambda calls, _: [8, 4, 1])
 
 
-def size(row, kind):
-    return Path(f"models/{row.name(0)}.{kind}.onnx").stat().st_size
+def results():
+    return {(own := Result.load(path)).label: own for path in Path("runs/results").glob("*.json")}
+
+
+def test_every_way_meets_a_share_of_the_operations():
+    pdp(f"{COMMAND} --macs 0.3")
+    found = results()
+    assert found.keys() == {"dense", "pdp", "magnitude", "smaller", "torch-pruning"}
+    for label in found.keys() - {"dense"}:
+        assert found[label].metrics.dense_macs == DENSE_MACS
+        assert 0.24 < found[label].metrics.macs / DENSE_MACS <= 0.3
+    assert "| Smaller network | 0.3 |" in Path("runs/results.md").read_text("utf-8")
+    assert "30% of the operations" in Path("runs/report.html").read_text("utf-8")
+
+
+def test_the_speed_up_is_measured_and_a_miss_is_marked(monkeypatch):
+    pdp(f"{COMMAND} --speedup 2 --methods pdp torch-pruning")
+    assert [row["goal"] for row in rows()] == ["speedup"] * 2
+    assert all(1.95 <= float(row["speedup"]) < 2.5 for row in rows())
+    monkeypatch.setattr(speed, "measure_speedup", lambda *_: 2.5)
+    pdp(f"{COMMAND} --speedup 3 --methods pdp")
+    assert "2.50†" in Path("runs/results.md").read_text("utf-8")
+
+
+def test_int8_is_scored_through_its_file():
+    pdp("compare --macs 0.5 --int8 --methods pdp --seeds 0 --trainer.max_steps 100")
+    metrics = results()["pdp"].metrics
+    assert (metrics.onnx_speedup, metrics.int8_speedup) == (2, 8)
+    assert 0.9 < metrics.int8_score == pytest.approx(metrics.test, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--macs 0.5 --speedup 2", "both say how much"),
+        ("--macs 30", "such as 0.3"),
+        ("--speedup 0.5", "factors above 1"),
+        ("--methods smaller", "Give --macs or --speedup"),
+        ("--max-drop 1 --tune-seeds 0", "fresh seeds"),
+    ],
+)
+def test_bad_goals(flags, words, capsys):
+    assert words in refused(f"compare {flags}", capsys)

@@ -1,10 +1,13 @@
 """Tuning on the validation split, then the best on all seeds."""
 
+import inspect
 import json
+import re
 from pathlib import Path
 
 import pytest
 
+from pdp_lightning.experiments.plan.limits import LADDER
 from pdp_lightning.experiments.report.runs import search
 from tests.support.commands import OWN, pdp, refused, results, rows
 
@@ -84,3 +87,50 @@ def test_methods_with_learning_rates_of_their_own_are_ranked_together(capsys):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     pdp("report runs")
     assert "Upgrade pdp-lightning" in capsys.readouterr().out
+
+
+def test_max_drop_finds_the_last_rung_within_the_loss_and_confirms_it(capsys):
+    command = "compare --max-drop 20 --methods random magnitude --seeds 0 --trainer.max_steps 40"
+    pdp(command)
+    found = list(results().values())
+    searched = {
+        (own["label"], own["config"]["target"]): own["metrics"]["validation"]
+        for own in found
+        if own["config"]["seed"] == 1
+    }
+    limits = {row["method"]: float(row["target"]) for row in rows()}
+    for method in ("random", "magnitude"):
+        beyond = LADDER[LADDER.index(limits[method]) + 1]
+        assert searched[method, limits[method]] >= searched["dense", 0] - 0.2
+        assert searched[method, beyond] < searched["dense", 0] - 0.2
+    assert {row["seed"] for row in rows()} == {"0"}
+    drop = 100 * (float(rows()[0]["score"]) - float(rows()[2]["score"]))
+    line = f"Magnitude & {100 * limits['magnitude']:g} &"
+    [cells] = [x for x in Path("runs/results-grid.tex").read_text().splitlines() if line in x]
+    assert f"{abs(drop):.2f} & {'holds' if drop <= 20 else 'too large'}" in cells
+    pdp(command)
+    assert list(results().values()) == found
+
+
+def test_a_papers_grid_has_display_names_and_a_notice_of_an_edge():
+    tune = "names: {pdp: Ours}\ntune: {magnitude: {task_args.lr: [1e-5, 1e-4, 0.05]}}"
+    Path("r.yaml").write_text(RECIPE + tune)
+    pdp("compare --recipe r.yaml --seeds 0")
+    latex = Path("runs/results-grid.tex").read_text("utf-8")
+    assert r"method & 80\% \\" in latex
+    assert re.findall(r"^ +(\w+) & ", latex, re.MULTILINE) == ["method", "Ours", "Magnitude"]
+    assert "edge of what was tried: task\\_args.lr=0.05 for Magnitude" in latex
+
+
+def test_runs_are_repeated_once_a_formula_is_edited(monkeypatch):
+    def edit(old, new):
+        monkeypatch.setattr(inspect, "getsource", lambda x: source(x).replace(old, new))
+        pdp(command)
+        return [json.loads(x.read_text())["label"] for x in Path("runs/results").glob("*.stale")]
+
+    Path("r.yaml").write_text(RECIPE)
+    source = inspect.getsource
+    pdp(command := "compare --recipe r.yaml --seeds 0")
+    assert edit("The far tail is rounded", "Another comment") == []
+    assert edit("else -30", "else -31") == ["pdp"]
+    assert len(results()) == 2

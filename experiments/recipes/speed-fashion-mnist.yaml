@@ -1,0 +1,3 @@
+task: fashion-mnist
+speedup: [2]
+methods: [dense, pdp, smaller, torch-pruning]

@@ -1,0 +1,109 @@
+"""Other ways to a budget. Each changes the layers' shapes at one step of the task's training."""
+
+from __future__ import annotations
+
+import copy
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+from torch import nn
+from torch.utils._pytree import tree_map_only
+
+from pdp_lightning import count_macs, measure_speedup
+from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.run.speed import FirstCall
+
+_RATIOS = [percent / 100 for percent in range(99)]
+
+
+@dataclass(eq=False, kw_only=True)
+class TorchPruning(FirstCall):
+    """Torch-Pruning's group magnitude, on channels and on the heads of a BERT.
+
+    Args:
+        at: The share of the run that trains densely.
+        round_to: What the widths are multiples of.
+    """
+
+    macs: float | None = None
+    speedup: float | None = None
+    at: float = 0.25
+    round_to: int = 4
+
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if trainer.world_size > 1:
+            raise SetupError("torch-pruning and smaller replace layers, which needs one device.")
+        self._step = round(self.at * trainer.estimated_stepping_batches)
+
+    def on_train_batch_start(self, trainer: pl.Trainer, pl_module: Any, *args: Any) -> None:
+        if trainer.global_step != self._step:
+            return
+        self._step = -1
+        self.example = tree_map_only(torch.Tensor, torch.clone, self.example)  # Of inference mode.
+        place = bisect_left(_RATIOS[:-1], True, key=lambda ratio: self._meets(pl_module, ratio))
+        before = {
+            param: (module, name)
+            for module in pl_module.modules()
+            for name, param in module.named_parameters(recurse=False)
+        }
+        self.reshape(pl_module, _RATIOS[place]).train()
+        for optimizer in trainer.optimizers:
+            for group in optimizer.param_groups:
+                group["params"] = [getattr(*before[param]) for param in group["params"]]
+
+    def reshape(self, model: Any, ratio: float, heads: bool = True) -> Any:
+        import torch_pruning as tp
+
+        modules = dict(model.named_modules())
+        layers = [x for x in modules.values() if isinstance(x, nn.Linear | nn.Conv2d)]
+        attention: Any = [module for module in modules.values() if hasattr(module, "query")]
+        inner = ("intermediate.dense", *("query", "key", "value") * heads)
+        outer = [x for name, x in modules.items() if x in layers and not name.endswith(inner)]
+        frozen = [name for name, param in model.named_parameters() if not param.requires_grad]
+        is_last = [x for x in layers if x.weight.ndim == 4 and not x.weight.is_contiguous()]
+        tp.pruner.BasePruner(
+            model.requires_grad_(),
+            self.example,
+            importance=tp.importance.GroupMagnitudeImportance(p=2),
+            pruning_ratio=ratio,
+            round_to=self.round_to,
+            ignored_layers=outer if attention else layers[-1:],
+            num_heads={
+                layer: own.num_attention_heads
+                for own in attention * heads
+                for layer in (own.query, own.key, own.value)
+            },
+            prune_num_heads=True,
+            prune_head_dims=False,
+            head_pruning_ratio=min(ratio, 0.9),
+            root_module_types=[nn.Linear, nn.Conv2d],
+        ).step()
+        for name, param in model.named_parameters():
+            param.requires_grad_(name not in frozen)
+        return model.to(memory_format=torch.channels_last) if is_last else model
+
+    def _meets(self, model: Any, ratio: float) -> bool:
+        small = self.reshape(copy.deepcopy(model), ratio)
+        if self.speedup:
+            return measure_speedup(model, small, self.example) >= self.speedup
+        return count_macs(small, self.example) <= (self.macs or 1) * count_macs(model, self.example)
+
+
+@dataclass(eq=False, kw_only=True)
+class Smaller(TorchPruning):
+    """A BERT's first layers with a narrower feed-forward part, or a narrower net from scratch."""
+
+    at: float = 0.0
+
+    def reshape(self, model: Any, ratio: float, heads: bool = False) -> Any:
+        encoders = [x for x in model.modules() if isinstance(getattr(x, "layer", 0), nn.ModuleList)]
+        share = self.macs or 1 / (self.speedup or 1)
+        for encoder in encoders:
+            del encoder.layer[max(1, round(share * len(encoder.layer))) :]
+        super().reshape(model, ratio, heads)
+        for module in [] if encoders else model.modules():
+            getattr(module, "reset_parameters", lambda: None)()
+        return model
