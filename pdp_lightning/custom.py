@@ -1,4 +1,4 @@
-"""What a pruning method of your own can be built from. docs/extending.md shows how."""
+"""What a pruning method of your own can be built from. docs/methods.md shows how."""
 
 from typing import TYPE_CHECKING
 

@@ -20,7 +20,8 @@ import pytest
 import torch
 from torch import nn
 
-from pdp_lightning import to_semi_structured
+from pdp_lightning import PDP, PDPCallback, compress, measure_speedup, to_semi_structured
+from pdp_lightning._engine import formulas
 from pdp_lightning._weights import kernels, storage
 from pdp_lightning.experiments.bench.worker import start_worker, take_turns
 from pdp_lightning.experiments.bench.workloads import Training, Workload, gpt
@@ -30,7 +31,7 @@ from tests.patterns.networks import even
 from tests.support.training import METHODS, Net, fit, loader, snapshot
 
 ROOT = Path(__file__).parents[1]
-CONTRACT = ["compress/test_compress"]
+CONTRACT = ["compress/test_compress", "contract/test_lora"]
 CONTRACT += [f"contract/test_{name}" for name in ("precision", "checkpoints", "resume", "weights")]
 CONTRACT_SECONDS = 240
 # No check starts after this, as the longest takes about a minute and a half.
@@ -59,6 +60,39 @@ def agree(device, method, **options):
     difference = (found - expected).abs().max().item()
     same = difference < 1e-6 and torch.equal(found == 0, expected == 0)
     return same, f"weights differ by at most {difference:.0e}"
+
+
+def coarse_statistics(device):
+    """A model of 2²⁰ weights keeps them in float16."""
+
+    def wide():
+        return nn.Sequential(nn.Linear(12, 1024), nn.Linear(1024, 1024), nn.Linear(1024, 5))
+
+    def masks(accelerator):
+        callback = PDPCallback(0.9, record=False)
+        fit(callback, model=Net(wide, torch.optim.Adam), accelerator=accelerator, max_steps=12)
+        return torch.cat([mask.flatten().cpu() for mask in callback.masks().values()])
+
+    with patch.object(formulas, "can_fuse", lambda _: False):
+        expected = masks("cpu")
+    differing = (masks(device) != expected).double().mean().item()
+    return differing < 0.01, f"{differing:.2%} of the decisions differ from the CPU's"
+
+
+def speed_up(device):
+    from transformers import BertConfig, BertModel
+
+    torch.manual_seed(0)
+    tiny = {"hidden_size": 24, "intermediate_size": 48, "vocab_size": 100, "num_hidden_layers": 3}
+    model = BertModel(BertConfig(**tiny if device == "cpu" else {})).to(device)
+    tokens = torch.randint(100, (2, 8) if device == "cpu" else (32, 128), device=device)
+    method = PDP(macs=0.4, pattern="channel") if device == "cpu" else PDP(speedup=2.5)
+    small = compress(model, [tokens], method, steps=4, progress=False)
+    depth = small.config.num_hidden_layers
+    if device == "cpu":  # No check here reads a clock.
+        return depth < 3, f"{depth} of 3 layers are left"
+    found = measure_speedup(model, small, tokens)
+    return found >= 0.9 * 2.5, f"{found:.2f} times as fast, with {depth} of 12 layers"
 
 
 class Tally:
@@ -167,6 +201,8 @@ CHECKS = {
         f"pdp with {pattern} agrees": partial(agree, method=METHODS["pdp"], pattern=pattern)
         for pattern in ("2:4", "4x4", "channel")
     },
+    "statistics in float16": coarse_statistics,
+    "BERT under speedup=2.5": speed_up,
     "the core of the contract suite": contract,
     "a PDP step of GPT-2, 8 by 1,024 tokens": partial(step_cost, build=gpt2),
     "a PDP step of ResNet50, 128 images": partial(step_cost, build=resnet50),

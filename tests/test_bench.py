@@ -1,4 +1,4 @@
-"""That `pdp bench` measures the right things. What it measures is in docs/performance.md."""
+"""That `pdp bench` measures the right things. What it measures is in docs/results.md."""
 
 from functools import partial
 from types import SimpleNamespace

@@ -1,7 +1,9 @@
 """The Python examples in the README and docs run as they stand, given a model and its data."""
 
+import os
 import re
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import lightning as L
@@ -44,7 +46,9 @@ def test_the_readmes_first_example_runs_as_pasted_and_prints_what_it_shows(capsy
     assert [line in printed for line in totals] == [True, True]
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.stem != "tutorial"], ids=lambda page: page.name
+)
 def test_examples(page):
     for example in examples(page)[page == PAGES[0] :]:
         names = {"__name__": __name__, "L": L, "torch": torch, "nn": nn, "PDPCallback": PDPCallback}
@@ -52,6 +56,21 @@ def test_examples(page):
         exec(example, names)
         if "trainer.fit(model)" in example:
             assert zeros(names["model"]) == 810
+
+
+def test_the_tutorial_goes_from_a_dense_model_to_a_smaller_file(monkeypatch):
+    monkeypatch.setattr("pdp_lightning.measure_speedup", lambda *_: 1.0)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    exec("\n".join(examples(ROOT / "docs/tutorial.md")), names := {"__name__": __name__})
+    dense, sparse, small, images = map(names.get, ("dense", "sparse", "small", "images"))
+    assert all(names["accuracy"](own) > 0.88 for own in (dense, sparse, small))
+    assert zeros(sparse) == round(0.9 * 512 * (64 + 512 + 10))
+    assert Path("digits.safetensors").stat().st_size == pytest.approx(0.16e6, rel=0.05)
+    assert count_macs(small, images) <= 0.2 * count_macs(dense, images)
+    assert Path("digits.onnx").stat().st_size < 0.22 * 1.2e6
+    torch.testing.assert_close(
+        torch.tensor(names["logits"]), small(images[1400:]), atol=1e-4, rtol=0
+    )
 
 
 def test_the_hugging_face_example():
@@ -81,7 +100,7 @@ def test_the_loop_that_stops_early():
 def test_the_example_that_finishes_a_checkpoint():
     saver = ModelCheckpoint(".", "{step}", save_top_k=-1, every_n_epochs=4)
     fit(PDPCallback(0.9), saver, data=loader(1), max_epochs=30)
-    finish = documented("finish", "stopping", L=L, PDPCallback=PDPCallback)
+    finish = documented("finish", "callback", L=L, PDPCallback=PDPCallback)
     finish(model := WithData(), "step=4.ckpt")
     assert zeros(load("step=4.ckpt")["state_dict"]) < zeros(model) == 810
 
@@ -93,7 +112,7 @@ def run_the_fsdp2_example():
 
     here = SimpleNamespace(LightningModule=WithData, Trainer=on_this_machine)
     model, train = (
-        documented(name, "support", L=here, PDPCallback=PDPCallback) for name in ("Model", "train")
+        documented(name, "hosts", L=here, PDPCallback=PDPCallback) for name in ("Model", "train")
     )
     model = model()
     model.network, model.net.blocks = model.net, list(model.net)[::2]
@@ -120,14 +139,14 @@ def test_the_two_of_four_example_converts_half_precision_weights(monkeypatch):
 
 @pytest.mark.usefixtures("without_wandb")
 def test_the_own_task_and_method_run_with_the_commands_shown(tmp_path):
-    page = ROOT / "docs/extending.md"
+    page = ROOT / "docs/methods.md"
     theirs = "from tests.support.training import Net as MyModule, loader\n"
     theirs += "train_loader = val_loader = test_loader = loader()\n"
-    for example in examples(page):
+    for example in examples(ROOT / "docs/compare.md") + examples(page):
         if example.startswith("# "):
             (tmp_path / example.split()[1]).write_text(theirs + example)
     found = []
-    for command in re.findall(r"```sh\npdp (.*)", page.read_text(encoding="utf-8"))[1:]:
+    for command in re.findall(r"```sh\npdp (.*)", page.read_text(encoding="utf-8")):
         pdp(command)
         found += [(row["method"], row["sparsity"], row["split"]) for row in rows()]
     methods = "pdp", "movement:Movement", "garrote:Garrote"

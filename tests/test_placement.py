@@ -17,7 +17,7 @@ from tests.support.training import METHODS, assert_same, plain, zeros
 PATTERNS = [None, "2:4", "4x4", "channel"]
 CASES = [(name, None) for name in METHODS] + [("pdp", pattern) for pattern in PATTERNS[1:]]
 CASES += [("optg", "2:4"), ("feather", "4x4"), ("magnitude", "channel")]
-# docs/performance.md states it.
+# docs/design.md states it.
 MOST_READS = 9
 
 

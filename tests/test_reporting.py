@@ -104,7 +104,7 @@ def test_tables(capsys):
     assert "net.4.weight 100 skipped: frozen" in text
     assert "[red]table.weight 50 skipped: embedding" in text
     assert "reaches it at step 16. The mask is finished at step 34 of 40." in text
-    assert "validation scores are those of the soft mask, and cannot be the best" in text
+    assert "validation metrics are those of the soft mask, and cannot be the best" in text
     assert f"net.2.weight 500 {int((model.net[2].weight == 0).sum())}" in text
     assert "prunable weights 800 400 50.00%" in text
     assert "all weights 1,000 400 40.00%" in text

@@ -1,4 +1,4 @@
-"""`pdp bench`: what pruning costs. docs/performance.md explains the method."""
+"""`pdp bench`: what pruning costs. docs/results.md explains the method."""
 
 from pdp_lightning.experiments.plan.methods import CALLBACKS
 

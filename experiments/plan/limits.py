@@ -66,5 +66,5 @@ def limits_table(recipe: Recipe, summary: Summary, tried: Sequence[Tried]) -> Ta
     headers = ["method", "sparsity %", "drop in the search", "drop on fresh seeds", "result"]
     title = f"The highest sparsity within {recipe.max_drop:g} of dense, in {summary.metric}"
     split = first.split(summary.split)
-    note = f"The search scores the validation split, and the fresh seeds the {split} split."
+    note = f"The search uses the validation split, and the fresh seeds the {split} split."
     return Table(headers, [rows], title, [note])

@@ -13,6 +13,7 @@ import numpy as np
 from plotly.offline import get_plotlyjs
 
 from pdp_lightning.experiments.report.comparison import comparison, label_colours
+from pdp_lightning.experiments.report.lab import lab_layers, masking
 from pdp_lightning.experiments.report.runs import Findings, Run
 from pdp_lightning.files import has_mark
 from pdp_lightning.flips import SPARE_COLOURS, Record, advise, colour_of, flip_grid, run_charts
@@ -20,7 +21,6 @@ from pdp_lightning.flips import SPARE_COLOURS, Record, advise, colour_of, flip_g
 # With the library's 5 MB, the page stays under 15 MB.
 DATA_BYTES = 9_000_000
 _SCRIPTS = ("draw", "figures", "state", "comparison", "runs", "pair", "lab", "main")
-_MASKING = ("pattern", "score", "temperature", "tau")
 _OVERLAID = ("progress", "flips", "settling")
 
 
@@ -83,17 +83,16 @@ def _overview(run: Run, colours: dict[str, str]) -> dict[str, Any]:
 
 
 def _details(record: Record) -> dict[str, Any]:
-    ratios = record.points("pruned")[-1] / record.sizes
-    lab = [
-        vars(record.layers[index]) | {"weights": sample["crop"], "ratio": ratios[index]}
-        for index, sample in run_charts.weight_samples(record).items()
-    ]
-    masking = {name: record.settings.get(name) for name in _MASKING}
     cells = [[layer.name, math.prod(layer.grid)] for layer in record.layers]
     own_views = {
         name: view(record) for name, view in run_charts.VIEWS.items() if name not in _OVERLAID
     }
-    return own_views | {"grid": flip_grid(record), "cells": cells, "lab": lab, "masking": masking}
+    return own_views | {
+        "grid": flip_grid(record),
+        "cells": cells,
+        "lab": lab_layers(record),
+        "masking": masking(record),
+    }
 
 
 def _by_interest(runs: list[Run]) -> list[int]:

@@ -20,9 +20,9 @@ from pdp_lightning.flips import Chart, Series, colour_of, distinct, run_charts
 _MEANINGS = {
     "sparsity %": "Zeros in the weights that may be pruned, counted in the delivered model.",
     "of all %": "The same zeros, as a share of all parameters.",
-    "vs best": "The score minus the best method's, seed by seed, ± its 95% confidence interval.",
+    "vs best": "The metric minus the best method's, seed by seed, ± its 95% confidence interval.",
     "trials": "How many settings were tried on the validation split.",
-    "gap": "How much worse the validation score gets when the last soft mask is rounded.",
+    "gap": "How much worse the validation metric gets when the last soft mask is rounded.",
     "MACs %": "Multiply-accumulates with a nonzero weight, as a share of the dense model's.",
     "target": "The speed-up, or the share of the operations, that was asked for.",
     "speed-up": "Of the shrunk model against the dense one, on the first validation batch.",
@@ -37,7 +37,7 @@ _MEANINGS = {
 def comparison(summary: Summary) -> dict[str, Any]:
     table, tuning = summary.table(), summary.tuning_table()
     split = summary.results[0].split(summary.split)
-    meanings = _MEANINGS | {summary.metric: f"The delivered model's score on the {split} split."}
+    meanings = _MEANINGS | {summary.metric: f"The delivered model's metric on the {split} split."}
     return {
         "verdicts": verdicts(summary),
         "warnings": summary.warnings(),

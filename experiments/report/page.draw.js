@@ -2,6 +2,7 @@
 
 const LETTERS_ACROSS = 50;
 const NAMED_ROWS = 16;
+const MOST_IN_LEGEND = 8;
 const INK = "#333333";
 const DASHES = { dashed: "dash", dotted: "dot" };
 // Dark for none, then inferno, which keeps its order in grey and for colour-blind readers.
@@ -55,7 +56,7 @@ function frame(options) {
 function trace(series) {
   const named = typeof series.x[0] === "string";
   const common = {
-    name: plain(series.name),
+    name: (series.name.match(/.{1,46}(?:\s|$)|.{46}/g) ?? []).map(plain).join("<br>"),
     x: named ? series.x.map(plain) : series.x,
     y: series.y,
     yaxis: series.right ? "y2" : "y",
@@ -94,11 +95,12 @@ function chartPlot(chart) {
   const positive = chart.series.flatMap((series) => series.y).filter((y) => y > 0);
   const decades = Math.log10(Math.max(...positive) / Math.min(...positive));
   const logY = chart.log_y && decades > 1.5; // Over less, a log axis crowds its labels.
+  const isCrowded = chart.series.filter((series) => series.group && series.legend).length > MOST_IN_LEGEND;
   const layout = frame({
     xaxis: axis(chart.x_label, { type: named ? "category" : chart.log_x ? "log" : "linear", showgrid: false }),
     yaxis: axis(chart.y_label, logY ? { type: "log", ...(decades < 7 && { dtick: 1 }) } : { type: "linear" }),
     barmode: ownBars ? "overlay" : "group",
-    showlegend: !ownBars && chart.series.length > 1,
+    showlegend: !ownBars && chart.series.length > 1 && !isCrowded,
     shapes: chart.phases.filter((_, index) => index % 2).map(([, x0, x1]) => (
       { type: "rect", x0, x1, y0: 0, y1: 1, yref: "paper", layer: "below", fillcolor: "#0000000d", line: { width: 0 } }
     )),
@@ -111,10 +113,12 @@ function chartPlot(chart) {
     layout.yaxis2 = axis(chart.right_label, { overlaying: "y", side: "right", range: [0, 1.03], showgrid: false, tickmode: "auto" });
   }
   const traces = chart.series.map(trace);
-  for (const bar of traces.filter((own) => ownBars && own.type === "bar" && !own.error_y.visible)) {
-    Object.assign(bar, { texttemplate: "%{y:,.6~g}", textposition: "outside", cliponaxis: false });
+  const hasRoom = ownBars || (named && traces.length === 1);
+  for (const bar of traces.filter((own) => hasRoom && own.type === "bar" && !own.error_y.visible)) {
+    Object.assign(bar, { texttemplate: ownBars ? "%{y:,.6~g}" : "%{y:.3~g}", textposition: "outside", cliponaxis: false });
   }
-  return { title: chart.title, note: chart.note, traces, layout };
+  const key = isCrowded ? " The table of runs has their colours." : "";
+  return { title: chart.title, note: `${chart.note ?? ""}${key}`.trim(), traces, layout };
 }
 
 // On a logarithmic colour scale that spans `values`.

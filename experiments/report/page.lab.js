@@ -3,22 +3,40 @@
 const LAB_COLOUR = "#0072B2";
 const PLAIN_TEMPERATURE = 0.3;
 const SIGNED = [[0, "#b35806"], [0.5, "#f7f7f7"], [1, "#542788"]];
+const HARD = -4; // The slider's lowest power of ten stands for a hard mask.
 
-function labFormulas(weights, ratio, temperature) {
+function thresholdOf(weights, ratio) {
   const sorted = weights.map(Math.abs).sort((a, b) => a - b);
   const pruned = Math.min(Math.round(ratio * sorted.length), sorted.length - 1);
-  const t = pruned ? (sorted[pruned - 1] + sorted[pruned]) / 2 : 0;
-  const tau = temperature * t * t;
-  const mask = (w) => (t ? 1 / (1 + Math.exp((t * t - w * w) / tau)) : 1);
-  const factor = (w) => (t ? mask(w) + ((2 * w * w) / tau) * mask(w) * (1 - mask(w)) : 1);
-  return { t, mask, factor, hard: (w) => Number(Math.abs(w) > t), largest: sorted.at(-1) };
+  return pruned ? (sorted[pruned - 1] + sorted[pruned]) / 2 : 0;
+}
+
+// Each weight's threshold. Under N:M, one outside the whole groups of the corner has none.
+function thresholdsOf(layer, ratio) {
+  const weights = layer.weights.flat();
+  if (!layer.groups) return Array(weights.length).fill(thresholdOf(weights, ratio));
+  const thresholds = weights.map(() => null);
+  for (const group of layer.groups) {
+    const t = thresholdOf(group.map((place) => weights[place]), ratio);
+    for (const place of group) thresholds[place] = t;
+  }
+  return thresholds;
+}
+
+function labFormulas(temperature) {
+  const hard = (w, t) => Number(Math.abs(w) > t);
+  const mask = (w, t) => (t && temperature ? 1 / (1 + Math.exp((1 - (w / t) ** 2) / temperature)) : hard(w, t));
+  const factor = (w, t) => mask(w, t) * (1 + (t && temperature ? ((2 * (w / t) ** 2) / temperature) * (1 - mask(w, t)) : 0));
+  return { hard, mask, factor };
 }
 
 function showLab() {
   const [run] = pair();
-  const { lab, masking } = run.details;
-  const excuse = masking.pattern
-    ? `${run.name} prunes with the pattern ${masking.pattern}, whose mask needs whole groups of weights. Its record holds only a corner of each layer, so the lab has nothing to show. Choose a run without a pattern on the left.`
+  const { masking } = run.details;
+  const [kept, length] = (masking.pattern ?? "").split(":").map(Number);
+  const lab = run.details.lab.filter((layer) => !layer.groups || layer.groups.length);
+  const excuse = masking.pattern && !length
+    ? `${run.name} prunes with the pattern ${masking.pattern}, whose mask needs whole units. Its record holds only a corner of each layer, so choose a run of single weights or N:M on the left.`
     : !lab.length && `The record of ${run.name} holds no weights.`;
   $("#lab .controls").hidden = $("#lab-figures").hidden = Boolean(excuse);
   if (excuse) {
@@ -27,22 +45,23 @@ function showLab() {
     return;
   }
   const layer = chosenLayer($("#lab-layer"), lab, "lab");
-  const ratio = Math.min(Math.max(state.number("ratio") ?? (layer.ratio || 0.5), 0), 1);
-  const { t } = labFormulas(layer.weights.flat(), ratio, 1);
-  const own = run.method === "PDP" && (masking.temperature ?? (t && masking.tau / t ** 2));
-  const temperature = Math.max(state.number("temperature") ?? (own || PLAIN_TEMPERATURE), 1e-12);
+  const ratio = length ? 1 - kept / length : Math.min(Math.max(state.number("ratio") ?? (layer.ratio || 0.5), 0), 1);
+  const own = masking.temperature;
+  const temperature = Math.max(state.number("temperature") ?? own ?? PLAIN_TEMPERATURE, 0);
 
-  const power = Math.log10(temperature);
-  const ends = [-3, 0.5, power, Math.log10(own || 1)];
-  Object.assign($("#lab-temperature"), { min: Math.min(...ends), max: Math.max(...ends), value: power });
+  const power = temperature ? Math.log10(temperature) : HARD;
+  Object.assign($("#lab-temperature"), { min: HARD, max: Math.max(0.5, power, Math.log10(own || 1)), value: power });
   $("#lab-ratio").value = ratio;
+  $("#lab-ratio").parentNode.hidden = Boolean(length);
   $("#lab-ratio").nextSibling.value = `${Number((100 * ratio).toFixed(1))}%`;
-  $("#lab-temperature").nextSibling.value = temperature.toPrecision(2);
+  $("#lab-temperature").nextSibling.value = temperature ? temperature.toPrecision(2) : "0 (hard)";
 
   const [shown, size] = [layer.weights.flat().length, layer.shape.reduce((a, b) => a * b)];
   $("#lab-source").textContent = [
-    `PDP's formulas for single weights, on the stored weights of ${run.name}.`,
-    own ? "The sliders start at its own settings." : `It has no PDP temperature, so that slider starts at ${PLAIN_TEMPERATURE}.`,
+    `PDP's formulas, on the stored weights of ${run.name} at step ${count(run.steps)}${run.finished ? ", the end of the run" : ""}.`,
+    own === null ? `It has no PDP temperature, so that slider starts at ${PLAIN_TEMPERATURE}.` : "The sliders start at the settings of that step.",
+    own === 0 && "Raise the temperature to see a soft mask.",
+    length && `Each group of ${length} weights keeps ${kept}, and has a threshold of its own. The curves have the median one.`,
     masking.score && masking.score !== "magnitude" && `It ranked by the ${masking.score} score, which is not recorded, so the lab ranks by magnitude.`,
     shown < size && `This is a corner of the layer: ${count(shown)} of its ${count(size)} weights.`,
   ].filter(Boolean).join(" ");
@@ -51,16 +70,22 @@ function showLab() {
 
 function drawLab(layer, ratio, temperature, context) {
   const weights = layer.weights.flat();
-  const { t, mask, factor, hard, largest } = labFormulas(weights, ratio, temperature);
-  const norm = (of) => Math.hypot(...weights.map(of));
-  const gap = norm((w) => w * (mask(w) - hard(w))) / (norm((w) => w * hard(w)) || 1);
-  $("#lab-figures").textContent =
-    `Threshold t = ${t.toPrecision(4)}. Gradient factor at t: ${factor(t).toPrecision(3)}. ` +
-    `Rounding the mask would move the weights by ${(100 * gap).toFixed(1)}% of their norm.`;
+  const thresholds = thresholdsOf(layer, ratio);
+  const known = thresholds.filter((own) => own !== null).sort((a, b) => a - b);
+  const [t, largest] = [known[known.length >> 1], Math.max(...weights.map(Math.abs))];
+  const { mask, factor, hard } = labFormulas(temperature);
+  const through = (of) => weights.map((w, place) => (thresholds[place] === null ? null : of(w, thresholds[place])));
+  const norm = (of) => Math.hypot(...through(of));
+  const gap = norm((w, own) => w * (mask(w, own) - hard(w, own))) / (norm((w, own) => w * hard(w, own)) || 1);
+  $("#lab-figures").textContent = [
+    `Threshold t = ${t.toPrecision(4)}.`,
+    temperature && `Gradient factor at t: ${factor(t, t).toPrecision(3)}.`,
+    `Rounding the mask would move the weights by ${(100 * gap).toFixed(1)}% of their norm.`,
+  ].filter(Boolean).join(" ");
 
   // Denser near the threshold, where a cold mask does everything.
   const end = Math.min(largest, 2.5 * t || largest);
-  const near = Array.from({ length: 121 }, (_, index) => t * (1 + (temperature * (index - 60)) / 15));
+  const near = Array.from({ length: 121 }, (_, index) => t * (1 + ((temperature || 1e-3) * (index - 60)) / 15));
   const x = [...Array.from({ length: 201 }, (_, index) => (end * index) / 200), ...near]
     .filter((w) => w >= 0 && w <= end)
     .sort((a, b) => a - b);
@@ -70,15 +95,17 @@ function drawLab(layer, ratio, temperature, context) {
     y_label: label,
     phases: [],
     series: [
-      { name: "PDP", x, y: x.map(soft), colour: LAB_COLOUR },
-      { name: "hard mask", x, y: x.map(rounded), colour: INK, style: "dotted" },
+      { name: "PDP", x, y: x.map((w) => soft(w, t)), colour: LAB_COLOUR },
+      { name: "hard mask", x, y: x.map((w) => rounded(w, t)), colour: INK, style: "dotted" },
     ],
   });
+  const width = layer.weights[0].length;
+  const inRows = (values) => layer.weights.map((_, row) => values.slice(row * width, (row + 1) * width));
   const picture = (title, of) => ({
     title,
     traces: [{
       type: "heatmap",
-      z: layer.weights.map((row) => row.map(of)),
+      z: inRows(through(of)),
       zmin: -largest,
       zmax: largest,
       colorscale: SIGNED,
@@ -90,9 +117,9 @@ function drawLab(layer, ratio, temperature, context) {
   show($("#lab .charts"), [
     curves("Mask", "m", mask, hard),
     curves("Gradient factor", "dŵ / dw", factor, hard),
-    curves("Masked weight", "ŵ = m·w", (w) => w * mask(w), (w) => w * hard(w)),
+    curves("Masked weight", "ŵ = m·w", (w, own) => w * mask(w, own), (w, own) => w * hard(w, own)),
     picture("Stored weights", (w) => w),
-    picture("Through PDP's mask", (w) => w * mask(w)),
-    picture("Through the hard mask", (w) => w * hard(w)),
+    picture("Through PDP's mask", (w, own) => w * mask(w, own)),
+    picture("Through the hard mask", (w, own) => w * hard(w, own)),
   ].map((plot) => ({ ...plot, context })));
 }

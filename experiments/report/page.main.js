@@ -8,7 +8,8 @@ function connectControls() {
   bind($("#specimen"), () => ({ layer: $("#specimen").value }), showMagnitudes);
   bind($("#lab-layer"), () => ({ lab: $("#lab-layer").value, ratio: null }), showLab);
   bind($("#lab-ratio"), () => ({ ratio: $("#lab-ratio").valueAsNumber.toFixed(3) }), showLab);
-  bind($("#lab-temperature"), () => ({ temperature: (10 ** $("#lab-temperature").value).toPrecision(3) }), showLab);
+  const temperature = (power) => (power > HARD ? (10 ** power).toPrecision(3) : 0);
+  bind($("#lab-temperature"), () => ({ temperature: temperature($("#lab-temperature").valueAsNumber) }), showLab);
   $("#play").onclick = () => setReplay(!replay);
 }
 
@@ -21,13 +22,29 @@ function followAddress() {
   }
 }
 
-const goToView = () => document.getElementById(state.get("view"))?.scrollIntoView();
+const visibleSections = () => [...document.querySelectorAll("section")].filter((section) => section.offsetParent);
+
+function goToView() {
+  const section = document.getElementById(state.get("view"));
+  const down = state.number("down");
+  if (down === null) section?.scrollIntoView();
+  else if (section) scrollBy(0, section.getBoundingClientRect().top + down);
+}
+
+// The section at the top of the window, and how far into it the reader is.
+function noteView() {
+  const top = (section) => section.getBoundingClientRect().top;
+  const section = visibleSections().findLast((own) => top(own) < innerHeight / 3);
+  state.set(section && scrollY ? { view: section.id, down: Math.round(-top(section)) } : { view: null, down: null });
+  state.publish();
+}
 
 function linkTo(section) {
   const link = element("a", { href: `#view=${section.id}` }, section.querySelector("h2").textContent);
   link.onpointerdown = link.onfocus = () => {
     const values = new URLSearchParams(state.values);
     values.set("view", section.id);
+    values.delete("down");
     link.href = `#${values}`;
   };
   link.onclick = () => section.scrollIntoView();
@@ -47,9 +64,14 @@ showComparisons();
 listRuns();
 connectControls();
 followAddress();
-$("nav").append(...[...document.querySelectorAll("section")].filter((section) => section.offsetParent).map(linkTo));
+$("nav").append(...visibleSections().map(linkTo));
 goToView();
 
+let scrolling = null;
+addEventListener("scroll", () => {
+  clearTimeout(scrolling);
+  scrolling = setTimeout(noteView, 150);
+});
 addEventListener("hashchange", () => {
   followAddress();
   goToView();

@@ -9,6 +9,7 @@ function listRuns() {
     state.publish();
     overlayRuns();
   };
+  const warned = (cell) => (data.runs.some((run) => run.warnings.length) ? [cell] : []);
   const rows = data.runs.map((run) => {
     run.tick = element("input", { type: "checkbox", autocomplete: "off", onchange });
     run.swatch = element("span", { className: "swatch" });
@@ -17,10 +18,10 @@ function listRuns() {
       run.finished ? "finished" : "unfinished",
       ...[run.steps, run.regrown, run.dropped].map(count),
       `${(100 * run.sparsity).toFixed(2)}%`,
-      run.warnings.length ? `⚠ ${run.warnings.length}` : "",
+      ...warned(run.warnings.length ? `⚠ ${run.warnings.length}` : ""),
     ]);
   });
-  $("#run-table").append(row("th", ["run", "state", "steps", "regrown", "dropped", "sparsity", "warnings"]), ...rows);
+  $("#run-table").append(row("th", ["run", "state", "steps", "regrown", "dropped", "sparsity", ...warned("warnings")]), ...rows);
 }
 
 // At first, those of the first seed at the highest sparsity.

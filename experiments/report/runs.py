@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ class Run:
     name: str
     record: Record
     result: Result | None
+    folder: Path = Path()
 
 
 @dataclass
@@ -63,7 +64,12 @@ def search(places: Sequence[Path], split: str) -> Findings:
     # A resumed run holds the whole story, also of the attempt that it went on from.
     latest = {record.id: record for record in records.values()}
     runs = [
-        Run(_name(path, record, result := results.get(path.parent.name)), record, result)
+        Run(
+            _name(path, record, result := results.get(path.parent.name)),
+            record,
+            result,
+            path.parent,
+        )
         for path, record in records.items()
         if (record.finished or record is latest[record.id]) and path.parent.name not in only_tried
     ]
@@ -71,14 +77,36 @@ def search(places: Sequence[Path], split: str) -> Findings:
 
 
 def in_order(runs: Iterable[Run]) -> list[Run]:
-    """And with distinct names."""
-    ordered, seen = [], Counter[str]()
-    for run in sorted(runs, key=_run_order):
-        seen[run.name] += 1
-        ordered.append(
-            replace(run, name=f"{run.name} ({seen[run.name]})") if seen[run.name] > 1 else run
-        )
-    return ordered
+    """Those of one name are told apart by their settings, or else by their folders."""
+    by_name = defaultdict(list)
+    for run in runs:
+        by_name[run.name].append(run)
+    named = []
+    for name, alike in by_name.items():
+        notes = _differences([run.record.settings for run in alike])
+        if len(set(notes)) < len(alike):
+            shared = set.intersection(*(set(run.folder.parts) for run in alike))
+            notes = ["/".join(x for x in run.folder.parts if x not in shared) for run in alike]
+        if len(set(notes)) < len(alike):
+            notes = [run.record.id for run in alike]
+        named += [replace(x, name=_noted(name, note)) for x, note in zip(alike, notes, strict=True)]
+    return sorted(named, key=_run_order)
+
+
+def _differences(settings: Sequence[Mapping[str, Any]]) -> list[str]:
+    """For each, the first few settings that it takes to tell all apart."""
+    notes = [""] * len(settings)
+    for name in dict.fromkeys(name for own in settings for name in own):
+        longer = [
+            f"{note}, {name}={own.get(name)}".removeprefix(", ")
+            for note, own in zip(notes, settings, strict=True)
+        ]
+        notes = longer if len(set(longer)) > len(set(notes)) else notes
+    return notes
+
+
+def _noted(name: str, note: str) -> str:
+    return f"{name} ({note})" if note else name
 
 
 def _alike(results: dict[str, Result]) -> list[dict[str, Result]]:
@@ -97,19 +125,19 @@ def _alike(results: dict[str, Result]) -> list[dict[str, Result]]:
 
 
 def _told_apart(results: Iterable[Result]) -> list[Result]:
-    """A label that was used for different arguments, in different commands, gets a number."""
-    variants: dict[str, list[Any]] = defaultdict(list)
-    labelled = []
+    """A label that different commands used for different arguments says which those are."""
+    cells = defaultdict(list)
     for result in sorted(results, key=lambda own: (_rank(own.config["method"]["name"]), own.label)):
-        method = result.config["method"]
-        settings = method | {"args": method["args"] | {"seed": None, "sparsity": None}}
-        # Defaults may follow the sparsity, so only the runs of one target are compared.
-        known = variants[f"{result.label} {result.target}"]
-        known += [settings] if settings not in known else []
-        number = known.index(settings) + 1
-        labelled.append(
-            replace(result, label=f"{result.label} ({number})") if number > 1 else result
+        cells[result.label, result.target].append(result)  # Defaults may follow the target.
+    labelled = []
+    for alike in cells.values():
+        methods = [own.config["method"] for own in alike]
+        notes = _differences(
+            [own["args"] | {"seed": None, "source": own["source"]} for own in methods]
         )
+        labelled += [
+            replace(x, label=_noted(x.label, n)) for x, n in zip(alike, notes, strict=True)
+        ]
     return labelled
 
 

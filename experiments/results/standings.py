@@ -21,7 +21,7 @@ class Difference:
     seeds: int
     mean: float
     margin: float | None
-    """Half the width of the confidence interval. One seed has none."""
+    """Half the width of the confidence interval. One seed, or seeds that all agree, give none."""
 
     @property
     def is_tie(self) -> bool:
@@ -76,10 +76,14 @@ def _margin(pool: list[dict[int, float]], seeds: int) -> float | None:
     """From the noise that is left once each method's and each seed's own level is taken out."""
     runs = [(method, seed, x) for method, own in enumerate(pool) for seed, x in own.items()]
     methods, own_seeds, scores = map(np.array, zip(*runs, strict=True))
-    design = np.hstack([x[:, None] == np.unique(x) for x in (methods, own_seeds)]).astype(float)
-    levels, _, fitted, _ = np.linalg.lstsq(design, scores, rcond=None)
-    if (freedom := len(scores) - fitted) < 1:
-        return None
-    variance = np.square(scores - design @ levels).sum() / freedom
-    tail = (1 - CONFIDENCE) / 2 / (len(pool) - 1)  # Bonferroni's, for each rival of the best.
-    return float(stats.t.ppf(1 - tail, freedom) * math.sqrt(2 * variance / seeds))
+    factors = [x[:, None] == np.unique(x) for x in (methods, own_seeds)]
+    # Equal differences on every seed are chance, not certainty. The seeds' levels then stay in.
+    for design in (np.hstack(factors).astype(float), factors[0].astype(float)):
+        levels, _, fitted, _ = np.linalg.lstsq(design, scores, rcond=None)
+        if (freedom := len(scores) - fitted) < 1:
+            break
+        variance = np.square(scores - design @ levels).sum() / freedom
+        if math.sqrt(variance) > 1e-6 * np.abs(scores).max():
+            tail = (1 - CONFIDENCE) / 2 / (len(pool) - 1)  # Bonferroni's, for each rival.
+            return float(stats.t.ppf(1 - tail, freedom) * math.sqrt(2 * variance / seeds))
+    return None

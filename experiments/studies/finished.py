@@ -17,9 +17,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
-from pdp_lightning import PDP, compress
+from pdp_lightning import PDP, compress, count_macs
 from pdp_lightning.baselines import Magnitude, SparseGPT, Wanda
+from pdp_lightning.experiments.studies.finished_cnn import by_torch_pruning, enlarged, fine_tuned
 from pdp_lightning.experiments.tasks.data import pretrained
+from pdp_lightning.experiments.tasks.fashion import SOURCE, read_split
 from pdp_lightning.export import median_seconds
 from pdp_lightning.files import write_atomically
 
@@ -85,8 +87,31 @@ def minilm(data: Path) -> Case:
     wanted = embeddings(model)
     given = batches(sorted({x for row in train for x in row[:2]}, key=lambda x: (len(x), x)))
     goal: dict[str, Any] = {"macs": 0.45, "pattern": "channel", "round_to": 16}
-    ways = {"PDP": PDP(**goal), "PDP, equal layers": PDP(**goal, allocation="uniform")}
+    ways = {"PDP": PDP(**goal), "PDP, uneven layers": PDP(**goal, allocation="global")}
     return Case(model, [given[n] for n in _shuffled(len(given))], ways, score)
+
+
+def resnet18(data: Path) -> Case:
+    images, labels = read_split(SOURCE.locate(data), "train")
+    test, answers = (own[:2000] for own in read_split(SOURCE.locate(data), "t10k"))
+    model = fine_tuned(list(zip(images[:6400].split(32), labels[:6400].split(32), strict=True)))
+    batches = list(map(enlarged, images[6400:14592].split(16)))
+
+    @torch.no_grad()
+    def classes(own: Any) -> Tensor:
+        return torch.cat([own(enlarged(part)).logits.argmax(1) for part in test.split(100)])
+
+    def score(own: Any) -> Figures:
+        found, macs = classes(own), [count_macs(x, batches[0]) for x in (model, own)]
+        return {
+            "accuracy %": 100 * (found == answers).double().mean().item(),
+            "agrees with dense %": 100 * (found == wanted).double().mean().item(),
+            "operations %": 100 * macs[1] / macs[0],
+        }
+
+    wanted, rival = classes(model), by_torch_pruning(model, batches[0], 0.5)
+    ways = {"Torch-Pruning's magnitude": rival, "PDP": PDP(macs=0.5, pattern="channel")}
+    return Case(model, batches, ways, score)
 
 
 def _rivals(**goal: Any) -> dict[str, Any]:
@@ -114,7 +139,9 @@ def _perplexity(batches: Sequence[Tensor], model: Any) -> Figures:
     return {"perplexity": torch.stack(losses).mean().exp().item()}
 
 
-CASES: dict[str, Callable[[Path], Case]] = {x.__name__: x for x in (distilgpt2, minilm, gpt2)}
+CASES: dict[str, Callable[[Path], Case]] = {
+    x.__name__: x for x in (gpt2, distilgpt2, minilm, resnet18)
+}
 
 
 def main(file: Path, data: Path, names: Sequence[str]) -> None:

@@ -59,13 +59,13 @@ def _details(study: Study) -> str:
     return table.markdown() + _missing(study)
 
 
-def _scores(*studies: Study) -> str:
-    """A column per task and sparsity."""
-    columns = {
-        f"{recipe.task} {target}, {summary.metric}": cells
-        for recipe, summary in studies
-        for target, cells in replace(summary, names=recipe.names).grid().items()
-    }
+def _headline(*studies: Study) -> str:
+    """The paper's methods and Feather, ranked among themselves."""
+    columns: dict[str, dict[str, str]] = {}
+    for recipe, summary in studies:
+        shown = _HEADLINE - _AT_CHANCE.get(recipe.task, set())
+        own = Summary([x for x in summary.results if x.label in shown], summary.split, names={})
+        columns |= {f"{_MODELS[recipe.task]} at {at}": cells for at, cells in own.grid().items()}
     return grid_table(columns).markdown()
 
 
@@ -188,6 +188,9 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(headers, [list(rows)]).markdown()
 
 
+_HEADLINE = {"dense", "pdp", "magnitude", "str", "optg", "feather"}
+_AT_CHANCE = {"minilm": {"str", "optg"}}
+_MODELS = {"fashion-mnist": "CNN", "shakespeare": "GPT", "minilm": "MiniLM"}
 _STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
 _DIGITS = {"cosine": 3}
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -200,7 +203,7 @@ _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 _KINDS: dict[str, Callable[..., str]] = {
     "details": _details,
-    "scores": _scores,
+    "headline": _headline,
     "settings": _settings,
     "regrowth": _regrowth,
 }

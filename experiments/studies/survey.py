@@ -80,7 +80,7 @@ def _architectures() -> Iterator[tuple[str, str, Callable[[], Built]]]:
 
 
 def survey(model: nn.Module, example: Any) -> dict[str, float]:
-    method = Method(macs=0.5, pattern="channel", warmup=0, ramp=0)
+    method = Method(macs=0.5, pattern="channel", allocation="global", warmup=0, ramp=0)
     optimizer, started = torch.optim.SGD(model.parameters()), time.perf_counter()
     pruner = Pruner(model, optimizer, method, steps=1, example_input=example)
     seconds = time.perf_counter() - started

@@ -38,12 +38,12 @@ def fashion_mnist(
     weight_decay: float = 5e-4,
 ) -> Task:
     folder = SOURCE.locate(data_dir)
-    images, labels = _read_split(folder, "train")
+    images, labels = read_split(folder, "train")
     cut = len(labels) * 5 // 6
     train, val = Rows(images[:cut], labels[:cut]), Rows(images[cut:], labels[cut:])
     return Task(
         classifier(cnn(WIDTHS), 10, Optimization("sgd", lr, weight_decay)),
-        Splits(train, val, Rows(*_read_split(folder, "t10k")), batch_size, seed),
+        Splits(train, val, Rows(*read_split(folder, "t10k")), batch_size, seed),
         metric="val/accuracy",
         trainer={"max_epochs": epochs},
     )
@@ -59,7 +59,7 @@ def cnn(widths: Sequence[int]) -> nn.Module:
     return network.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
 
-def _read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
+def read_split(folder: Path, split: str) -> tuple[Tensor, Tensor]:
     with SOURCE.reading(path := folder / f"{split}-images-idx3-ubyte.gz"):
         images = _read_idx(path, dimensions=3)
     with SOURCE.reading(path := folder / f"{split}-labels-idx1-ubyte.gz"):

@@ -124,7 +124,9 @@ def _find_changes(model: Any, guesses: Callable[[Any], Iterator[Changes]]) -> Ch
             return torch.inf, 0
         both = built.keys() & wanted.keys()
         sizes = (zip(built[name].shape, wanted[name], strict=True) for name in both)
-        return len(built.keys() ^ wanted.keys()), sum(a != b for own in sizes for a, b in own)
+        # What lies outside the layers, such as a pooler, may be left out by the constructor.
+        odd = [name for name in built.keys() ^ wanted.keys() if re.search(r"\.\d+\.", f".{name}")]
+        return len(odd), sum(a != b for own in sizes for a, b in own)
 
     left = misfits({})
     for guess in guesses(settings):

@@ -53,14 +53,14 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
         also = f"{which}, and " * (
             engine.method.is_soft and pace.plan.anneal_end > pace.plan.ramp_end
         )
-        notes.append(f"Until the mask is finished, validation scores {also}cannot be the best.")
+        notes.append(f"Until the mask is finished, validation metrics {also}cannot be the best.")
     rich.get_console().print(table, *map(Text, notes), sep="\n")
 
 
 def say_stalled(engine: Engine) -> None:
     _say(
-        f"{engine.method.name}: the score has stalled, so pruning starts now. The mask is finished "
-        f"at step {engine.plan.anneal_end:,}, and patience counts anew from there."
+        f"{engine.method.name}: the metric has stalled, so pruning starts now. The mask is "
+        f"finished at step {engine.plan.anneal_end:,}, and patience counts anew from there."
     )
 
 
@@ -112,7 +112,7 @@ def _timing(pace: Pace) -> str:
         latest = f", or at {LONGEST_WAIT:.0%} of the run's limit" * bool(
             clock.total or clock.seconds
         )
-        return f"The ramp starts when the validation score stalls{latest}."
+        return f"The ramp starts when the validation metric stalls{latest}."
     if pace.is_timed:
         return "The phases follow the time, or the steps if those run out first."
     if plan.ramp_start >= FAR and clock.epochs:

@@ -1,4 +1,4 @@
-"""The stored state: its format, its migrations and what may resume it. See docs/checkpoints.md."""
+"""The stored state: its format, its migrations and what may resume it. See docs/design.md."""
 
 from __future__ import annotations
 

@@ -128,7 +128,7 @@ def warn_unfinished(engine: Engine, pace: Pace, event: str) -> None:
         [] if engine.at_target else [f"short of the {due or engine.allocation.share(1):.2%} due"]
     )
     if engine.method.is_soft and engine.thresholds.any():
-        facts.append("with a mask that has not cooled, so it may score far worse than it will")
+        facts.append("with a mask that has not cooled, so it may be far worse than it will")
     warn(
         f"Training {event} at step {engine.position:,} and left the model at {reached}, "
         f"{', and '.join(facts)}. Resume from a checkpoint to go on. To finish within "

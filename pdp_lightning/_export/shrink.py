@@ -15,10 +15,11 @@ from pdp_lightning._channels.depth import Seen, delete, find_levels, in_order_of
 from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.outputs import call, keeping_modes, relative_change, tolerance_of
+from pdp_lightning._channels.shapes import EVEN_SHAPES
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Level, Wiring
-from pdp_lightning._channels.tracing import EVEN_SHAPES, can_be_emptied, twin_of
+from pdp_lightning._channels.tracing import can_be_emptied, twin_of
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
 from pdp_lightning._weights.structure import repeated_modules

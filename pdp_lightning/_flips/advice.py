@@ -27,7 +27,7 @@ def _wide_gap(record: Record) -> str | None:
     return (
         f"Wide soft-to-hard gap: rounding the mask moved the weights by {record.gap:.0%} of their "
         "norm, so the delivered model may be far worse than the one that trained. Check its "
-        "validation score, and end on a sharper mask: a lower tau or final_temperature."
+        "validation metric, and end on a sharper mask: a lower tau or final_temperature."
     )
 
 
@@ -41,7 +41,7 @@ def _empty_layers(record: Record) -> str | None:
     listed = [f"{record.layers[i].name} keeps {kept[i]:,} of {sizes[i]:,}" for i in empty[:3]]
     more = f", and {empty.size - 3} more" if empty.size > 3 else ""
     return (
-        f"Nearly empty layer: {', '.join(listed)}{more}. If the score suffers, use "
+        f"Nearly empty layer: {', '.join(listed)}{more}. If the metric suffers, use "
         'allocation="erk", give the layer a ratio of its own, or exclude it.'
     )
 

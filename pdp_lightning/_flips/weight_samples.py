@@ -36,6 +36,7 @@ def sample_weights(engine: Engine, index: dict[str, int]) -> dict[str, Array]:
         magnitudes = magnitudes.clip(1.001 * edges[0])
         sample = {
             "crop": to_numpy(weight.flatten(1)[:CROP, :CROP].float()).copy(),
+            "input_axis": np.array(engine.layers[layer].input_axis),
             "edges": edges,
             "kept": np.histogram(magnitudes[kept], edges)[0],
             "pruned": np.histogram(magnitudes[~kept], edges)[0],

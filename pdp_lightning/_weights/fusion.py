@@ -17,7 +17,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from pdp_lightning._weights.blocks import Block, Piece
-from pdp_lightning._weights.loops import OPERATIONS, STORED_AS, Program, is_available, run
 from pdp_lightning._weights.storage import Storage
 
 Formula = Callable[[Block, Tensor], object]
@@ -35,7 +34,13 @@ def can_fuse(storage: Storage) -> bool:
     """It depends on nothing that changes in a run, as the two ways round differently."""
     is_plain = all(block.weight.dtype == torch.float32 for block in storage.blocks)
     on_host = storage.kernels.device.type == "cpu" and bool(storage.blocks)
-    return storage.is_large and is_plain and on_host and is_available()
+    return storage.is_large and is_plain and on_host and _loops().is_available()
+
+
+def _loops() -> Any:
+    from pdp_lightning._weights import loops  # Most runs never load LLVM.
+
+    return loops
 
 
 def fused(formula: Formula, blocks: Sequence[Block]) -> Formula:
@@ -53,7 +58,7 @@ def fused(formula: Formula, blocks: Sequence[Block]) -> Formula:
         arrays = [get(block) if get else flat for get in getters]
         fits = zip(arrays, program.dtypes, strict=True)
         if all(x.dtype == dtype and x.is_contiguous() for x, dtype in fits):
-            run(program, numbers, arrays, flat.numel())
+            _loops().run(program, numbers, arrays, flat.numel())
         else:
             formula(block, flat)
 
@@ -97,7 +102,7 @@ class _Recorder(TorchDispatchMode):
         self._numbers: list[float] = []
         self._arrays: list[tuple[Callable[[Block], Tensor] | None, Tensor, int]] = []
         self._holds: dict[int, tuple[int, Tensor]] = {}
-        self._is_making = False
+        self._is_making, self._operations = False, _loops().OPERATIONS
 
     def array(self, get: Callable[[Block], Tensor] | None, dtype: torch.dtype) -> Tensor:
         self._is_making = True
@@ -107,13 +112,13 @@ class _Recorder(TorchDispatchMode):
         self._arrays.append((get, tensor, value))
         return tensor
 
-    def finished(self) -> tuple[Program, list[Callable[[Block], Tensor] | None], Tensor]:
+    def finished(self) -> tuple[Any, list[Callable[[Block], Tensor] | None], Tensor]:
         """Without the steps and arrays that nothing is computed from."""
         now = [self._value(tensor) for _, tensor, _ in self._arrays]
         stores = [(n, now[n]) for n, (*_, first) in enumerate(self._arrays) if now[n] != first]
         needed = {value for _, value in stores}
         for number, (name, used) in reversed(list(enumerate(self._steps))):
-            needed.update(used if number in needed and name in OPERATIONS else ())
+            needed.update(used if number in needed and name in self._operations else ())
         places = [n for n, own in enumerate(self._arrays) if own[2] in needed or own[2] != now[n]]
         values, arrays = ({old: new for new, old in enumerate(sorted(x))} for x in (needed, places))
         steps = tuple(
@@ -126,7 +131,7 @@ class _Recorder(TorchDispatchMode):
             for name, used in map(self._steps.__getitem__, values)
         )
         dtypes = tuple(self._arrays[place][1].dtype for place in places)
-        program = Program(steps, tuple((arrays[n], values[x]) for n, x in stores), dtypes)
+        program = _loops().Program(steps, tuple((arrays[n], values[x]) for n, x in stores), dtypes)
         numbers = torch.tensor(self._numbers, dtype=torch.float32, device="cpu")
         return program, [self._arrays[n][0] for n in places], numbers
 
@@ -139,7 +144,7 @@ class _Recorder(TorchDispatchMode):
             value = self._step("square", self._value(args[0]))
         elif name in _VIEWS or name in _COPIES or name == "copy":
             value = self._value(args[name == "copy"])
-        elif name in OPERATIONS and kwargs.keys() <= {"alpha", "value"}:
+        elif name in self._operations and kwargs.keys() <= {"alpha", "value"}:
             value = self._step(name, *map(self._value, (*args, *kwargs.values())))
         else:
             raise _Unfusable
@@ -153,7 +158,7 @@ class _Recorder(TorchDispatchMode):
                 raise _Unfusable
         elif result.dtype == torch.float16:
             self._note(result, self._step("half", value))
-        elif result.dtype in STORED_AS:
+        elif result.dtype in (torch.float32, torch.bool):
             self._note(result, value)
         else:
             raise _Unfusable

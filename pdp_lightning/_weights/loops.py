@@ -17,7 +17,7 @@ from torch import Tensor
 
 _LANES, _CHUNK = 16, 2**15
 _FLOAT, _INTEGER, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
-STORED_AS = {torch.float32: _FLOAT, torch.float16: ir.HalfType(), torch.bool: ir.IntType(8)}
+_STORED_AS = {torch.float32: _FLOAT, torch.float16: ir.HalfType(), torch.bool: ir.IntType(8)}
 
 
 class Program(NamedTuple):
@@ -153,7 +153,7 @@ def _compiled(program: Program, single: tuple[bool, ...]) -> tuple[Any, object]:
     function = ir.Function(module := ir.Module(), signature, "run")
     entry, claim, work, done = (function.append_basic_block() for _ in range(4))
     builder, [job] = ir.IRBuilder(entry), function.args
-    kinds = [_FLOAT, *map(STORED_AS.__getitem__, program.dtypes)]
+    kinds = [_FLOAT, *map(_STORED_AS.__getitem__, program.dtypes)]
     length, *places = (
         builder.load(builder.gep(job, [_INDEX(n + 1)])) for n in range(len(kinds) + 1)
     )

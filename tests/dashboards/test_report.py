@@ -19,6 +19,7 @@ from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import STRCallback
 from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.trials import expand
+from pdp_lightning.experiments.report.lab import _groups
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.run.training import run_trial
 from tests.dashboards.browser import close, laid_out, opened, plotted, slide
@@ -154,8 +155,9 @@ def check_grid(page, records):
 
 def check_lab(page, record):
     weight = torch.tensor(record.arrays["specimen/1/crop"]).double()
-    assert page.inner_text("#lab-temperature + output") == "1.0"
-    assert record.settings["temperature"] == 1
+    assert page.inner_text("#lab-temperature + output") == "0 (hard)"
+    assert "at step 40, the end of the run" in page.inner_text("#lab-source")
+    assert f"by {record.gap:.1%} of their norm" in page.inner_text("#lab-figures")
     for ratio, power in ((0.5, -1), (0.9, 0)):
         slide(page, "#lab-ratio", ratio)
         slide(page, "#lab-temperature", power)
@@ -217,8 +219,8 @@ def test_deep_models_a_pattern_and_a_run_with_nothing_to_show_yet():
     pdp("report a")
     with opened("a/report.html") as page:
         page.select_option("#left", "PDP (a/pattern)")
-        assert "the pattern 2:4" in page.inner_text("#lab")
-        assert not plotted(page, "lab")
+        [[hard]] = plotted(page, "lab", "z")[5:]
+        assert (np.count_nonzero(np.reshape(hard, (-1, 4)), axis=1) == 2).all()
         names = [f"net.{number}.weight" for number in range(20)]
         assert plotted(page, "layers", "hovertext") == [[names]] * 2
         assert set(np.ravel(plotted(page, "grid", "text")[0])) == {"", *names}
@@ -238,6 +240,48 @@ def test_deep_models_a_pattern_and_a_run_with_nothing_to_show_yet():
             assert "No flips yet" in page.inner_text(f"#{section} .empty")
         assert "no validation curve" in page.inner_text("#progress")
         assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
+
+
+def test_groups_lie_along_the_inputs_of_any_layer():
+    crop = np.zeros((8, 48))
+    assert _groups(crop, [8, 12, 3, 3], 1, 4)[:2].tolist() == [[0, 9, 18, 27], [1, 10, 19, 28]]
+    assert _groups(crop, [8, 48], 0, 4)[:2].tolist() == [[0, 48, 96, 144], [192, 240, 288, 336]]
+
+
+def test_many_runs_are_told_apart_and_a_link_opens_what_is_on_the_screen():
+    fit(PDPCallback(0.8, record="real"), max_epochs=1)
+    record = replace(read(), name="mine")
+    for number in range(21):
+        settings = record.settings | {"ramp": number, "anneal": 2 * number}
+        replace(record, id=str(number), settings=settings).save(f"all/a/flips-{number}.npz")
+    for folder in "bc":
+        replace(record, id=folder, name="twin").save(f"all/{folder}/logs/flips-0.npz")
+    pdp("report all")
+    with opened("all/report.html") as page:
+        names = page.locator("#run-table label").all_inner_texts()
+        assert set(names) == {"twin (b)", "twin (c)", *(f"mine (ramp={n})" for n in range(21))}
+        assert "warnings" not in page.inner_text("#run-table")
+        assert plotted(page, "layers", "texttemplate")[0][0]
+        page.evaluate("""() => {
+            for (const run of data.runs) run.tick.checked = true;
+            data.runs[0].tick.onchange();
+        }""")
+        assert len(plotted(page, "flips")[0]) == 23
+        assert page.locator("#flips .legend").count() == 0
+
+        page.set_viewport_size({"width": 800, "height": 700})
+        assert page.locator("#left").bounding_box()["width"] > 600
+        page.evaluate("() => scrollBy(0, $('#flips').getBoundingClientRect().top + 30)")
+        page.wait_for_function("() => location.hash.includes('view=flips&down=30')")
+        page.evaluate(
+            "() => Plotly.relayout($('#flips .plot'), {'xaxis.range[0]': 2, 'xaxis.range[1]': 5})"
+        )
+        link = page.url
+        page.goto("about:blank")
+        page.goto(link)
+        page.wait_for_function("() => $('#flips .plot').layout")
+        assert page.locator("#flips").bounding_box()["y"] == pytest.approx(-30, abs=1)
+        assert page.evaluate("() => $('#flips .plot').layout.xaxis.range") == [2, 5]
 
 
 @pytest.mark.filterwarnings("ignore:Nearly empty")

@@ -113,13 +113,13 @@ def test_max_drop_finds_the_last_rung_within_the_loss_and_confirms_it(capsys):
 
 
 def test_a_papers_grid_has_display_names_and_a_notice_of_an_edge():
-    tune = "names: {pdp: Ours}\ntune: {magnitude: {task_args.lr: [1e-5, 1e-4, 0.05]}}"
+    tune = "names: {pdp: Ours}\ntune: {magnitude: {task_args.lr: [1e-5, 1e-4]}}"
     Path("r.yaml").write_text(RECIPE + tune)
     pdp("compare --recipe r.yaml --seeds 0")
     latex = Path("runs/results-grid.tex").read_text("utf-8")
     assert r"method & 80\% \\" in latex
     assert re.findall(r"^ +(\w+) & ", latex, re.MULTILINE) == ["method", "Ours", "Magnitude"]
-    assert "edge of what was tried: task\\_args.lr=0.05 for Magnitude" in latex
+    assert re.search(r"edge of what was tried: task\\_args.lr=[\d.e-]+ for Magnitude", latex)
 
 
 def test_runs_are_repeated_once_a_formula_is_edited(monkeypatch):

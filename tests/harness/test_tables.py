@@ -76,9 +76,15 @@ def test_lower_can_be_better_and_only_shared_seeds_are_paired():
     own = summary({"best": SCORES["best"], "steady": SCORES["steady"]}, "min")
     assert bold(own) == ["steady"]
     assert verdicts(own)[0].startswith("At 90%, steady wins")
-    assert (
-        column(summary({"a": [0.5, 0.7, 0.9], "b": [0.4, 0.6]}), "vs best")["b"] == "-10.00 ± 0.00"
-    )
+    own = summary({"a": [0.5, 0.7, 0.9], "b": [0.4, 0.61]})
+    assert column(own, "vs best")["b"].startswith("-9.50 ± ")
+
+
+def test_equal_differences_are_no_certainty():
+    scores = {"a": [0.5, 0.7, 0.9], "b": [0.4, 0.6, 0.8]}
+    low, high = stats.ttest_ind(scores["b"], scores["a"]).confidence_interval()
+    assert column(summary(scores), "vs best")["b"] == f"-10.00 ± {50 * (high - low):.2f}"
+    assert column(summary({"a": [0.5] * 3, "b": [0.4] * 3}), "vs best")["b"] == "-10.00"
 
 
 def test_one_seed_cannot_tell():
@@ -102,7 +108,7 @@ def test_users_text_stays_text_and_their_files_stay():
     own = summary({label: SCORES["best"], "steady": SCORES["steady"]})
     Path("results.md").write_text("my notes")
     for _ in range(2):
-        write_paper(Path(), own, figures(own, []))
+        write_paper(Path(), own, figures(own, []), None)
     assert [path.read_text() for path in Path().glob("results.*.*")] == ["my notes"]
 
     parsed = MarkdownIt().enable("table").parse(Path("results.md").read_text("utf-8"))

@@ -43,6 +43,15 @@ def test_by_default_the_shallower_model_loads(name):
     assert families.outcome(name, macs=0.3)["end"].startswith("loads")
 
 
+def test_a_model_that_was_built_without_its_pooler():
+    classifier, inputs = families.build(BERT)
+    model = type(classifier.bert)(classifier.config, add_pooling_layer=False)
+    small = shrink(at_one_stroke(model, inputs, macs=0.3, pattern="channel"), inputs)
+    small.save_pretrained("small")
+    loaded = type(model).from_pretrained("small", add_pooling_layer=False)
+    torch.testing.assert_close(loaded(**inputs)[0], model(**inputs)[0])
+
+
 def test_the_least_influential_layer_goes_with_its_slot_in_the_cache():
     model, inputs = families.build("GPT2LMHeadModel")
     for param in randomized(model).transformer.h[0].parameters():
