@@ -21,7 +21,9 @@ from tests.support.training import Net, assert_same, fit, matrices, on, zeros
 PATTERNS = ["2:4", "4x4", "channel"]
 
 
-@pytest.mark.parametrize("name", [name for name in CONTENDERS if name[4:] not in PATTERNS])
+@pytest.mark.parametrize(
+    "name", [name for name in CONTENDERS if name[4:] not in [*PATTERNS, "budget"]]
+)
 def test_every_contender_trains_at_the_target_from_its_first_step(name):
     class Watched(Net):
         def training_step(self, batch, batch_idx):

@@ -112,7 +112,8 @@ def run_the_fsdp2_example():
 
     here = SimpleNamespace(LightningModule=WithData, Trainer=on_this_machine)
     model, train = (
-        documented(name, "hosts", L=here, PDPCallback=PDPCallback) for name in ("Model", "train")
+        documented(name, "hosts", L=here, PDPCallback=PDPCallback)
+        for name in ("Model", "train_sharded")
     )
     model = model()
     model.network, model.net.blocks = model.net, list(model.net)[::2]

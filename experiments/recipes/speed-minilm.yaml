@@ -1,8 +1,8 @@
+# The recipe minilm has the dense runs.
 task: minilm
 speedup: [3.2]
 int8: true
-methods: [dense, pdp, pdp@uneven, smaller, torch-pruning]
+methods: [pdp, smaller, torch-pruning]
 method_args:
-  pdp@uneven: {allocation: global}
   smaller: {round_to: 16}
   torch-pruning: {round_to: 16}

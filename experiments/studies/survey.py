@@ -87,7 +87,7 @@ def survey(model: nn.Module, example: Any) -> dict[str, float]:
     pruner.finish()
     wiring, small = pruner.state_dict()["wiring"], shrink(model, example)
     ties = {masked[0][0] for _, masked, *_ in wiring["ties"]}
-    reached = [macs for macs, _, sides in wiring["costs"] if any(x.keys() & ties for x in sides)]
+    reached = [macs for macs, _, sides, _ in wiring["costs"] if any(x.keys() & ties for x in sides)]
     with torch.no_grad():
         outputs = [next(tensors_in(call(own.eval(), example))) for own in (model, small)]
     return {

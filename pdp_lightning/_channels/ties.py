@@ -43,6 +43,8 @@ class Tie(NamedTuple):
     """The widths that the model's Hugging Face config can describe, if that is not all."""
     step: int = 1
     """What its width has to be a multiple of, for its kernel to run."""
+    is_bottleneck: bool = False
+    """Whether the whole signal passes through it, with no residual connection around."""
 
     @property
     def name(self) -> str:

@@ -121,7 +121,9 @@ def _verify(subject: Subject, wiring: Wiring, may_empty: bool) -> None:
     failed = [tie for tie, _ in _failures(subject, hopeful, 1)]
     wiring.ties = [
         tie._replace(
-            optional=tie in hopeful and tie not in failed, storable=storable_widths(anatomy, tie)
+            optional=tie in hopeful and tie not in failed,
+            storable=storable_widths(anatomy, tie),
+            is_bottleneck=tie not in hopeful,
         )
         for tie in wiring.ties
     ]

@@ -20,8 +20,8 @@ _AIM, LOWEST = 0.98, 0.9
 _TIMED_AIM = 0.94  # Times are estimates, and too fast is better than too slow.
 _STEPS = 512  # A layer of weights or blocks has this many equal ones, and as many that shrink.
 _ROUNDS = 4  # A channel's price depends on its neighbours' widths, so prices are iterated.
-# The whole signal passes through a layer that has no residual connection around it. Its channels
-# are worth more by this power of the share that it has left. Or a dear first layer would starve.
+# A bottleneck's channels are worth more by this power of the share that it has left. Otherwise a
+# dear first layer would starve.
 _BOTTLENECK = 3
 
 
@@ -158,7 +158,7 @@ class Budget(Allocation):
             scores.append(means := np.diff(below) / np.diff(stops))
             if not self._signed:  # As a share of what the pool has left, so that scales cancel.
                 means = means / np.maximum(sums[-1] - below[:-1], 1e-300)
-                if pool.tie and not pool.tie.optional:
+                if pool.tie and pool.tie.is_bottleneck:
                     means /= (1 - (stops[1:] + stops[:-1]) / 2 / size) ** _BOTTLENECK
             values.append(np.maximum.accumulate(means))
         return np.sqrt(np.abs(np.concatenate(scores))), np.concatenate(values)

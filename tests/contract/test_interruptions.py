@@ -64,7 +64,7 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
 @pytest.mark.filterwarnings("ignore:Training was interrupted")
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Storage, "write"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
+    [(Storage, "fill"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
 )
 @soft_and_hard
 def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_kernels):

@@ -167,11 +167,11 @@ def test_a_run_that_another_command_is_at_comes_last():
     assert list(outcomes) == [(first, None)]
 
 
-@pytest.mark.parametrize(("change", "message"), [(2, "Upgrade"), (None, "Remove it")])
+@pytest.mark.parametrize(("change", "message"), [(3, "Upgrade"), (None, "Remove it")])
 def test_a_result_that_cannot_be_read_is_not_overwritten(change, message, capsys):
     pdp(command := f"{COMPARE} --methods dense")
     [path] = Path("runs/results").iterdir()
-    text = json.dumps(json.loads(path.read_text()) | {"version": 2})[: None if change else 99]
+    text = json.dumps(json.loads(path.read_text()) | {"version": 3})[: None if change else 99]
     path.write_text(text)
     assert message in refused(command, capsys)
     assert path.read_text() == text

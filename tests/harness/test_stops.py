@@ -5,12 +5,12 @@ from pathlib import Path
 
 from pdp_lightning.experiments.studies import stops as study
 from pdp_lightning.experiments.studies.publish import regenerate
-from tests.harness.test_speed import build
+from tests.harness.test_speed import images
 
 
 def test_it_goes_on_where_it_stopped_and_fills_both_tables(monkeypatch):
     def small(name, seed, data_dir):
-        task = build(name, seed, data_dir)
+        task = images(seed)
         return task.model, task.data
 
     earlier = {"dense": {"epochs": 1, "loss": 2, "accuracy": 0.5}}

@@ -83,7 +83,8 @@ def test_the_dearer_of_two_equal_layers_gives_up_more():
     model = Twins()
     norms = model.often[0].weight.norm(dim=1)
     gone = dead(at_one_stroke(model, INPUTS, macs=0.3, pattern="channel").often[0].weight)
-    assert len(gone) > len(dead(model.once[0].weight)) + 32
+    # Each is a bottleneck, whose width goes with the fourth root of its price, in steps of 4.
+    assert 64 - len(dead(model.once[0].weight)) == pytest.approx(8**0.25 * (64 - len(gone)), abs=6)
     assert gone == sorted(norms.argsort()[: len(gone)].tolist())
 
 
