@@ -22,6 +22,7 @@ DENSE_MACS = 9 * (16 * 16 + 4 * 16 * 32 + 4 * 32 * 32 + 32 * 64 + 64 * 64) + 640
 
 
 def images(seed):
+    torch.manual_seed(seed)
     data = Rows(torch.randn(16, 1, 8, 8), torch.arange(16) % 10)
     model = classifier(cnn(WIDTHS), 10, Optimization("sgd", 0.01, 0))
     splits = Splits(data, data, data, 8, seed)
