@@ -57,11 +57,11 @@ class TorchPruning(FirstCall):
     def reshape(self, model: Any, ratio: float, heads: bool = True) -> Any:
         import torch_pruning as tp
 
-        modules = dict(model.named_modules())
-        layers = [x for x in modules.values() if isinstance(x, nn.Linear | nn.Conv2d)]
-        attention: Any = [module for module in modules.values() if hasattr(module, "query")]
+        named = {n: x for n, x in model.named_modules() if isinstance(x, nn.Linear | nn.Conv2d)}
+        layers = list(named.values())
+        attention = [module for module in model.modules() if hasattr(module, "query")]
         inner = ("intermediate.dense", *("query", "key", "value") * heads)
-        outer = [x for name, x in modules.items() if x in layers and not name.endswith(inner)]
+        outer = [x for name, x in named.items() if not name.endswith(inner)]
         frozen = [name for name, param in model.named_parameters() if not param.requires_grad]
         is_last = [x for x in layers if x.weight.ndim == 4 and not x.weight.is_contiguous()]
         tp.pruner.BasePruner(

@@ -9,6 +9,8 @@ from pdp_lightning._channels import latency, timing
 from pdp_lightning.experiments import Task
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.run import speed
+from pdp_lightning.experiments.run.rivals import Smaller, TorchPruning
+from pdp_lightning.experiments.studies import families
 from pdp_lightning.experiments.tasks.data import Rows, Splits
 from pdp_lightning.experiments.tasks.fashion import WIDTHS, cnn
 from pdp_lightning.experiments.tasks.modules import Optimization, classifier
@@ -79,3 +81,14 @@ def test_int8_is_scored_through_its_file():
 )
 def test_bad_goals(flags, words, capsys):
     assert words in refused(f"compare {flags}", capsys)
+
+
+@pytest.mark.parametrize(("rival", "shape"), [(TorchPruning, (3, 16, 64)), (Smaller, (1, 32, 64))])
+def test_the_rivals_narrow_a_bert_beside_its_metrics(rival, shape):
+    network, inputs = families.build("BertForSequenceClassification")
+    (callback := rival(macs=0.3)).example = (inputs,)
+    callback.reshape(classifier(network, 2, Optimization("adamw", 0.01, 0)), 0.5)
+    [first, *_] = layers = network.bert.encoder.layer
+    widths = first.attention.self.query.out_features, first.intermediate.dense.out_features
+    assert (len(layers), *widths) == shape
+    assert network(**inputs).logits.shape == (2, 2)

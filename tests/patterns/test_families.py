@@ -69,6 +69,8 @@ def test_experts_count_and_are_pruned():
 
 @pytest.mark.parametrize("kernel", ["eager", "grouped_mm", "batched_mm"])
 def test_experts_lose_the_same_channels(kernel):
+    if kernel == "grouped_mm" and torch.__version__ < "2.9":
+        pytest.skip("needs torch 2.9")
     model, inputs = families.build("MixtralForCausalLM")
     model.set_experts_implementation(kernel)
     small = shrink(at_one_stroke(model, inputs, macs=0.6, pattern="channel"), inputs)
