@@ -182,4 +182,6 @@ def test_tables_are_those_of_the_committed_results(page):
 def test_committed_results_load_and_end_on_their_target():
     found = [Result.load(path) for path in ROOT.glob("experiments/published/results/*.json")]
     assert found
-    assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in found)
+    assert not any(own.misses_target for own in found if own.goal != "sparsity")
+    sparse = [own for own in found if own.goal == "sparsity"]
+    assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in sparse)
