@@ -9,7 +9,6 @@ from pdp_lightning._export.graphs import (
     as_program,
     is_our_program,
     onnx_runner,
-    quantized,
 )
 from pdp_lightning._export.saved import Matrix, Saved
 from pdp_lightning._export.sparse_file import encode_sparse, is_sparse_file
@@ -27,7 +26,6 @@ __all__ = [
     "is_sparse_file",
     "median_seconds",
     "onnx_runner",
-    "quantized",
     "relative_change",
     "tensors_in",
     "timed_rounds",

@@ -16,21 +16,19 @@ from pdp_lightning import PDPCallback
 from pdp_lightning.experiments.plan.methods import CALLBACKS, DENSE
 from pdp_lightning.functional import prunable_weights
 
-_VARIANTS: dict[str, dict[str, Any]] = {
-    "magnitude": {"score": "magnitude"},
-    "2:4": {"pattern": "2:4"},
-    "budget": {"macs": 0.7, "pattern": "channel"},
-}
-
 
 def make_callbacks(name: str, model: nn.Module, sparsity: float) -> list[pl.Callback]:
     if name == DENSE:
         return []
     method, _, variant = name.partition("@")
     if method == "pdp":
+        goals: dict[str, dict[str, Any]] = {
+            "magnitude": {"sparsity": sparsity, "score": "magnitude"},
+            "2:4": {"pattern": "2:4"},
+            "budget": {"macs": 0.7, "pattern": "channel"},
+        }
+        goal = goals.get(variant, {"sparsity": sparsity, "pattern": variant or None})
         # Annealing is its costliest phase.
-        goal = _VARIANTS.get(variant, {"sparsity": sparsity, "pattern": variant or None})
-        goal = goal | {"sparsity": sparsity} if variant == "magnitude" else goal
         return [PDPCallback(**goal, warmup=0, ramp=0, anneal=1.0)]
     if name in CALLBACKS:
         # A method that may keep its mask for some steps chooses one at every step, like PDP.

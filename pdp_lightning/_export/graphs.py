@@ -80,12 +80,16 @@ def as_onnx(model: nn.Module, example: Any) -> bytes:
 
 def as_int8(onnx_file: bytes, example: Any) -> bytes:
     """Linear layers only. Their inputs are quantized as they come, which needs no calibration."""
+    import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    def quantize(model: Any, path: Path) -> None:
+    model = onnx.load_from_string(onnx_file)
+    del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
+    with TemporaryDirectory() as folder:
+        path = Path(folder) / "int8.onnx"
         quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True)
-
-    if b"MatMulInteger" not in (content := quantized(onnx_file, quantize)):
+        content = _marked(onnx.load(path))
+    if b"MatMulInteger" not in content:
         raise ValueError(
             "int8 found no linear layer. Convolutions need calibration data: export without it, "
             "and use ONNX Runtime's quantize_static."
@@ -97,17 +101,6 @@ def as_int8(onnx_file: bytes, example: Any) -> bytes:
             "written. Upgrade onnxruntime, or export without int8."
         )
     return content
-
-
-def quantized(onnx_file: bytes, quantize: Callable[[Any, Path], None]) -> bytes:
-    """`quantize` is one of ONNX Runtime's, which takes a model and the path to write to."""
-    import onnx
-
-    model = onnx.load_from_string(onnx_file)
-    del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
-    with TemporaryDirectory() as folder:
-        quantize(model, path := Path(folder) / "int8.onnx")
-        return _marked(onnx.load(path))
 
 
 def onnx_runner(onnx_file: bytes) -> Callable[[Any], list[Tensor]]:
