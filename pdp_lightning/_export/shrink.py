@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -75,9 +77,7 @@ def shrink(model: Model, example_input: Any) -> Model:
 def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
     """Resize a newly built `model` to a shrunk one's state dict, load that, and return it."""
     whole, anatomy = model.state_dict(), Anatomy(model)
-    levels = (Level(plain_name(path)) for path, _ in repeated_modules(model))
-    gone = [level for level in levels if not any(map(level.holds, state_dict))]
-    gone = [level for level in gone if level.path.rpartition(".")[2] != "0"]
+    gone = _deleted_layers(model, state_dict)
     whole = {name: x for name, x in whole.items() if not any(own.holds(name) for own in gone)}
     problems = [
         f"{name} is in only one of them" for name in sorted(whole.keys() ^ state_dict.keys())
@@ -92,10 +92,20 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
             f"The state dict is not from this model: {'; '.join(problems[:4])}. Build the model "
             "as it was built for training."
         )
-    _delete(anatomy, gone)
+    _delete(anatomy, gone, fit_depth(anatomy, gone))
     anatomy.replace({name: whole[name].new_empty(state_dict[name].shape) for name in resized})
     model.load_state_dict(state_dict)
     return model
+
+
+def _deleted_layers(model: nn.Module, state_dict: Mapping[str, Tensor]) -> list[Level]:
+    """Shrinking keeps one layer of a list and closes the gaps, so only its end can be missing."""
+    lists: dict[str, list[Level]] = defaultdict(list)
+    for path, _ in repeated_modules(model):
+        if (parts := plain_name(path).rpartition("."))[2].isdigit():
+            lists[parts[0]].append(Level(plain_name(path)))
+    ends = (reversed(levels[1:]) for levels in lists.values())
+    return [x for end in ends for x in takewhile(lambda y: not any(map(y.holds, state_dict)), end)]
 
 
 def _delete_idle_layers(subject: Subject, expected: Observation) -> bool:
@@ -114,15 +124,15 @@ def _delete_idle_layers(subject: Subject, expected: Observation) -> bool:
         delete(anatomy, levels)
         found = subject.observe()
     is_equal = relative_change(expected.outputs, found.outputs) <= tolerance_of(subject.model)
-    if found.error or not is_equal or not all(fit_depth(anatomy, levels).values()):
+    if found.error or not is_equal or not all((configs := fit_depth(anatomy, levels)).values()):
         return False
     anatomy.replace(norms)
-    _delete(anatomy, levels)
+    _delete(anatomy, levels, configs)
     return True
 
 
-def _delete(anatomy: Anatomy, levels: list[Level]) -> None:
-    for owner, changes in fit_depth(anatomy, levels).items():
+def _delete(anatomy: Anatomy, levels: list[Level], configs: Mapping[Any, Any]) -> None:
+    for owner, changes in configs.items():
         apply(owner.config, changes or {})
     delete(anatomy, levels)
 

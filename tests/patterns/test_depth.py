@@ -65,6 +65,14 @@ def test_the_least_influential_layer_goes_with_its_slot_in_the_cache():
     assert all(torch.equal(tokens[0], own) for own in tokens)
 
 
+def test_a_state_dict_with_a_gap_in_its_layers_is_refused_and_changes_nothing():
+    model, _ = families.build(BERT)
+    state = {name: x for name, x in model.state_dict().items() if ".layer.1." not in name}
+    with pytest.raises(ValueError, match=r"layer\.1\..* is in only one of them"):
+        load_shrunk(model, state)
+    assert_same(model, families.build(BERT)[0])
+
+
 @pytest.mark.filterwarnings("ignore:No config can describe", "ignore:Channels of zeros")
 def test_a_list_with_an_entry_for_each_layer_is_shortened():
     model, inputs = families.build("Gemma2ForCausalLM")
