@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -25,11 +25,14 @@ class OptG(Method):
     Args:
         update_every: Steps between new masks. By default a hundredth of the ramp, up to an epoch.
         score_optimizer: The rule that the scores learn by: the paper's "sgd", or "adam".
+        from_magnitude: Add the weights' magnitudes to the scores, which start at zero. It is the
+            default in a trained model, where a short run could not learn them from nothing.
     """
 
     schedule: Curve = "sigmoid"
     update_every: int | None = None
     score_optimizer: ScoreRule = added("sgd", before="sgd")
+    from_magnitude: bool | None = added(None, before=False)
 
     signed = True
     learned = ("score",)
@@ -39,7 +42,14 @@ class OptG(Method):
         return {"score": 0.0, "momentum": 0.0} | adaptive
 
     def importance(self, weight: Tensor, statistics: Statistics) -> Tensor:
-        return torch.add(statistics["score"], weight.abs(), alpha=_TIE_BREAK)
+        if not self.from_magnitude:
+            return torch.add(statistics["score"], weight.abs(), alpha=_TIE_BREAK)
+        # In the scores' own units: they add up what SGD does to w² / 2, or Adam to |w|.
+        is_adam = self.score_optimizer == "adam"
+        return statistics["score"] + (weight.abs() if is_adam else weight.square() / 2)
+
+    def fine_tuning_defaults(self) -> dict[str, Any]:
+        return {"allocation": "erk", "from_magnitude": True}
 
     def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
         progress = (step.position - step.plan.ramp_start) / max(step.plan.ramp_steps, 1)
@@ -60,3 +70,6 @@ class OptG(Method):
     def complete(self) -> None:
         check_steps("update_every", self.update_every)
         check_choice("score_optimizer", self.score_optimizer, get_args(ScoreRule))
+        if self.from_magnitude not in (None, False, True):
+            raise ValueError(f"from_magnitude must be True or False, not {self.from_magnitude!r}.")
+        self.from_magnitude = bool(self.from_magnitude)

@@ -11,6 +11,7 @@ from torch import Tensor
 from typing_extensions import Self
 
 from pdp_lightning import Cut
+from pdp_lightning.checks import check_positive
 from pdp_lightning.custom import (
     Array,
     LayerLearner,
@@ -19,6 +20,7 @@ from pdp_lightning.custom import (
     Selectors,
     Shares,
     Statistics,
+    added,
 )
 
 # Here sigmoid(s) is close to exp(s), so a steered s acts as the logarithm of its threshold.
@@ -34,9 +36,12 @@ class STR(LayerLearner):
 
     Args:
         s_init: Where s starts. Given without a target, it makes the `published` form.
+        gain: Multiplies what is left of a kept weight, up to its full size. By default the
+            paper's 1, or 4 in a trained model, which has no time to make up for the shrinking.
     """
 
     s_init: float | None = None
+    gain: float | None = added(None, before=1)
 
     patterns = ()  # Its threshold belongs to a layer, and shrinks single weights.
     learned = layer_numbers = ("s",)
@@ -47,7 +52,11 @@ class STR(LayerLearner):
         return weight / statistics["s"].sigmoid() if self.targeted else weight
 
     def shrinkage(self, cut: Cut) -> Tensor:
-        return (cut.threshold / cut.score).abs_().neg_().add_(1)
+        left, gain = (cut.threshold / cut.score).abs_().neg_().add_(1), self.gain or 1
+        return left if gain == 1 else left.mul_(gain).clamp_max_(1)
+
+    def fine_tuning_defaults(self) -> dict[str, Any]:
+        return super().fine_tuning_defaults() | {"gain": 4}
 
     def thresholds(self, numbers: LayerNumbers, ranked: Array) -> Array:
         return _sigmoid(numbers["s"]) * (ranked if self.targeted else 1)
@@ -91,7 +100,8 @@ class STR(LayerLearner):
                 f"s_init must be a number up to 0, such as -5, not {s_init!r}: the first threshold "
                 "is sigmoid(s_init). For a target sparsity, use STRCallback(sparsity=...)."
             )
-        self.s_init = float(s_init)
+        self.s_init, self.gain = float(s_init), 1 if self.gain is None else self.gain
+        check_positive("gain", self.gain, 4)
 
     @classmethod
     def published(

@@ -55,6 +55,15 @@ PAIRS = {
         OptGCallback(0.7, update_every=5, score_optimizer="adam"),
         reference.OptG(0.7, 5, adam=True),
     ),
+    "str gain": lambda: (timed(STRCallback, 0.7, gain=4), reference.STRWithGain(0.7)),
+    "optg from magnitude": lambda: (
+        OptGCallback(0.7, update_every=5, from_magnitude=True),
+        reference.OptG(0.7, 5, start=lambda w: w**2 / 2),
+    ),
+    "optg adam from magnitude": lambda: (
+        OptGCallback(0.7, update_every=5, score_optimizer="adam", from_magnitude=True),
+        reference.OptG(0.7, 5, adam=True, start=abs),
+    ),
     "srste": lambda: (SRSTECallback(0.7, decay=0.01), reference.SRSTE(0.7)),
     "movement": lambda: (movement(0.7), reference.Movement(0.7)),
     "feather": lambda: (FeatherCallback(0.7, pruned_gradient=0.4), reference.Feather(0.7, 0.4)),

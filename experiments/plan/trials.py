@@ -25,6 +25,7 @@ from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.spaces import TASK, Settings, flattened, in_words
 from pdp_lightning.experiments.results.goals import run_name
 from pdp_lightning.experiments.results.result_file import Result
+from pdp_lightning.experiments.tasks import FINE_TUNINGS, TASKS
 from pdp_lightning.experiments.tasks.task import Task
 from pdp_lightning.functional import pattern_sparsity
 
@@ -111,6 +112,8 @@ class Trial:
             callback = PruningCallback(callback)
         if isinstance(callback, PruningCallback):
             unset = {k: v for k, v in scope.items() if getattr(callback.method, k) is None}
+            if self.recipe.task in FINE_TUNINGS:  # Known before the run, so its config says it.
+                unset |= callback.method.fine_tuning_changes()
             callback.method = callback.method.replaced(**unset)
         return callback
 
@@ -142,7 +145,7 @@ class Trial:
     def is_stale(self) -> bool:
         """Whether its result was trained with other formulas than today's."""
         known = Result.load(self.result_path).environment if self.result_path.exists() else {}
-        return known.get("formulas", self.formulas) != self.formulas
+        return "formulas" in known and known["formulas"] != self.formulas
 
     def _task_arguments(self) -> dict[str, Any]:
         factory, arguments = find_task(self.recipe.task), self.recipe.task_args
@@ -165,6 +168,9 @@ class Trial:
             arguments = _naming_settings(callback.method.resolved(), arguments)
         config: dict[str, Any] = {"name": self.method, "args": arguments}
         config["source"] = factory.source_digest()
+        if isinstance(callback, PruningCallback) and self.recipe.task not in TASKS:
+            changes = callback.method.fine_tuning_changes()
+            config |= {"if_trained": changes} if changes else {}
         # The hash sorts keys, but the first glob that matches counts.
         globs = arguments.get("allocation")
         if isinstance(globs, Mapping) and list(globs) != sorted(globs):

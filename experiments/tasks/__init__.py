@@ -11,3 +11,5 @@ TASKS = {
     "imagenet": "imagenet:imagenet",
     "openwebtext": "openwebtext:openwebtext",
 }
+FINE_TUNINGS = {"sst2", "minilm", "mnli"}
+"""Those that start from a pretrained model. The others train from scratch."""

@@ -32,8 +32,8 @@ class Stage(NamedTuple):
         if not self.zeros or given.unit:
             return given
         if given.allocation in (None, "global", "global_once"):
-            size = sum(layer.size for layer in self.layers)
-            return given.replaced(sparsity=sum(self.zeros.values()) / size)
+            sparsity = sum(self.zeros.values()) / sum(layer.size for layer in self.layers)
+            return given.replaced(sparsity=sparsity, allocation=given.allocation or "global")
         ratios = {glob.escape(layer.name): n / layer.size for layer, n in self.zeros.items()}
         return given.replaced(sparsity=None, allocation=ratios)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import rich
 from rich import box
@@ -55,6 +55,11 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
         )
         notes.append(f"Until the mask is finished, validation metrics {also}cannot be the best.")
     rich.get_console().print(table, *map(Text, notes), sep="\n")
+
+
+def say_fine_tuning(name: str, changes: Mapping[str, object]) -> None:
+    settings = " and ".join(f"{setting}={value!r}" for setting, value in changes.items())
+    _say(f"{name}: this model has been trained before, so the run uses {settings}.")
 
 
 def say_stalled(engine: Engine) -> None:

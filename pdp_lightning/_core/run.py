@@ -27,6 +27,7 @@ from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._weights.adapters import Adapters
 from pdp_lightning._weights.blocks import Block
+from pdp_lightning._weights.maturity import is_trained
 from pdp_lightning._weights.shards import from_first_rank, is_sharded, local, reshard
 
 
@@ -74,7 +75,12 @@ class Run(stored.Results):
 
     def begin(self, origin: int = 0) -> None:
         self.pace.begin(origin)
-        self._start(self._scope(members=()), origin, record=None)
+        scope, changes = self._scope(members=()), self._given.fine_tuning_changes()
+        if changes and from_first_rank(is_trained(scope.layers), self.replicated):
+            self.method = self._given.replaced(**changes).resolved()
+            if self.host.prints:
+                messages.say_fine_tuning(self.method.name, changes)
+        self._start(scope, origin, record=None)
         self._bypass.open()  # Only now, as a run that is refused leaves the model as it was.
         warnings.warn_of_adapters(self.engine, self.roster)
 

@@ -52,8 +52,9 @@ class Settings:
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
-            By default "global". Channels are "uniform" without a budget, and with one in a Hugging
-            Face model, whose config can describe no other shape.
+            By default "global", or "erk" if a trained model is ranked by magnitude. Channels are
+            "uniform" without a budget, and with one in a Hugging Face model, whose config can
+            describe no other shape.
         warmup: Dense training before the ramp. By default a share of the run.
         ramp: How long the sparsity takes to reach its target. By default a share of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
@@ -135,6 +136,25 @@ class Settings:
 
     def complete(self) -> None:
         """Check the method's own arguments, and fill in defaults that depend on others."""
+
+    def fine_tuning_defaults(self) -> dict[str, Any]:
+        """Other defaults, for a model that arrives trained.
+
+        Its layers differ in scale, so one ranking by magnitude would empty the smaller ones.
+        """
+        return {"allocation": "erk"} if self.ranks_weights else {}
+
+    def fine_tuning_changes(self) -> dict[str, Any]:
+        """Those of the above that the arguments leave open."""
+        own, is_open = self.resolved(), set(self.left_out)
+        if own.allocation != "global" or own.budget:
+            is_open.discard("allocation")
+        defaults = own.fine_tuning_defaults() if own.targeted else {}
+        return {name: value for name, value in defaults.items() if name in is_open}
+
+    @property
+    def ranks_weights(self) -> bool:
+        return False
 
     @property
     def name(self) -> str:

@@ -226,10 +226,16 @@ class STR(PublishedSTR):
             s.grad -= total * own / sum(kept)
 
 
+class STRWithGain(STR):
+    def hard(self):
+        pairs = zip(self.weights, super().hard(), strict=True)
+        return [x + (torch.where(4 * x.abs() < w.abs(), 4 * x, w) - x).detach() for w, x in pairs]
+
+
 class OptG(Magnitude):
-    def __init__(self, sparsity, every, adam=False):
+    def __init__(self, sparsity, every, adam=False, start=lambda w: 0):
         super().__init__(sparsity, every)
-        self.adam = adam
+        self.adam, self.first_score = adam, start
 
     def start(self, weights, optimizer):
         super().start(weights, optimizer)
@@ -255,7 +261,9 @@ class OptG(Magnitude):
         if (self.step % self.every == 0 and self.step < STEPS) or self.step == WARMUP + RAMP:
             now = self.curve(clip((self.step - WARMUP) / RAMP))
             share = (now - self.curve(0)) / (self.curve(1) - self.curve(0))
-            self.keep, _ = lowest(self.scores, round(share * self.final))
+            pairs = zip(self.weights, self.scores, strict=True)
+            scores = [self.first_score(w) + score for w, score in pairs]
+            self.keep, _ = lowest(scores, round(share * self.final))
 
 
 def train(model, method, data, accumulate=1, clip_norm=None, penalty=0.0):

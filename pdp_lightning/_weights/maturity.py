@@ -1,0 +1,31 @@
+"""Tells a model that has been trained from one that has only been initialized."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from statistics import median
+
+import torch
+
+from pdp_lightning._weights.layers import Layer
+from pdp_lightning._weights.shards import local
+
+_LAYERS, _LEAST_SIDE, _MOST_SIDE = 7, 16, 512
+_BEYOND_CHANCE = 1.15
+
+
+def is_trained(layers: Sequence[Layer]) -> bool:
+    """Training leaves directions in a matrix that stand out further than chance allows.
+
+    With independent entries, the largest singular value is their root mean square times
+    √rows + √columns, whatever their distribution is. Orthogonal matrices stay below that.
+    """
+    matrices = [local(layer.param).flatten(1) for layer in layers]
+    matrices = [x for x in matrices if min(x.shape) >= _LEAST_SIDE and x.any()]
+    ratios = []
+    for matrix in matrices[:: math.ceil(len(matrices) / _LAYERS) or 1]:
+        corner = matrix[:_MOST_SIDE, :_MOST_SIDE].cpu().double().nan_to_num(0, 0, 0)
+        by_chance = corner.square().mean().sqrt() * sum(map(math.sqrt, corner.shape))
+        ratios.append(float(torch.linalg.matrix_norm(corner, 2) / by_chance.clamp_min(1e-300)))
+    return median(ratios or [0]) > _BEYOND_CHANCE
