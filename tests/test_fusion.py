@@ -11,7 +11,9 @@ from pdp_lightning import PDP, Method, Pruner
 from pdp_lightning._engine import formulas
 from pdp_lightning._weights import fusion, loops, storage
 from pdp_lightning._weights.blocks import Block, Piece
-from pdp_lightning.baselines import OptG
+from pdp_lightning._weights.kernels import HostKernels
+from pdp_lightning.baselines import Magnitude, OptG
+from tests.support.reference import lowest
 from tests.support.training import assert_same, plain
 
 pytestmark = pytest.mark.skipif(not loops.is_available(), reason="no float16 instructions")
@@ -156,3 +158,29 @@ def test_float16_follows_float32_when_a_step_changes_too_little_to_be_kept(monke
     assert 0.05 < -expected.max() < 0.2 * 0.94  # It has faded.
     monkeypatch.setattr(storage, "LARGE", 0)
     torch.testing.assert_close(held_back(), expected, atol=0, rtol=0.015)
+
+
+@pytest.mark.usefixtures("as_if_large")
+@pytest.mark.parametrize("allocation", ["global", "uniform"])
+@pytest.mark.parametrize("grid", [0, 2**-9], ids=["distinct", "tied"])
+def test_sifting_gives_the_mask_and_the_flips_of_a_sort(allocation, grid, monkeypatch):
+    monkeypatch.setattr(HostKernels, "block_size", 2**15)
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(200, n, bias=False) for n in (400, 10, 20, 30)))
+    method = Magnitude(0.8, allocation=allocation, warmup=0, ramp=6, update_every=1)
+    pruner = Pruner(model, torch.optim.SGD(model.parameters(), 1), method, 12)
+    flips, before = 0, pruner.masks()
+    for _ in range(12):
+        pruner.before_forward()
+        pruner.before_step()
+        for weight in model.parameters():
+            weight.data += 1e-3 * torch.randn_like(weight)
+            weight.data.copy_((weight / grid).round() * grid if grid else weight)
+        pruner.after_step()
+        masks, weights = pruner.masks(), pruner.stored_weights()
+        for names in [list(masks)] if allocation == "global" else zip(masks):
+            count = sum(int((~masks[name]).sum()) for name in names)
+            expected, _ = lowest([weights[name].abs() for name in names], count)
+            assert all(map(torch.equal, expected, map(masks.get, names)))
+        flips, before = flips + sum(int((masks[n] ^ before[n]).sum()) for n in masks), masks
+    assert (pruner.total_flips, sum(int(x.sum()) for x in masks.values())) == (flips, 18_400)

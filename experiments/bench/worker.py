@@ -82,6 +82,7 @@ def start_worker(
 
 
 _WARM_TURNS = 2
+_STEPS_BETWEEN_LOGS = 10
 
 
 def _train(
@@ -102,15 +103,15 @@ def _train(
             accelerator=device,
             devices=1,
             precision="bf16-mixed" if device == "cuda" else "32-true",
-            max_steps=turns * steps + 1,
+            max_epochs=1,
             callbacks=make_callbacks(contender, model, sparsity),
             logger=CSVLogger(logs),
-            log_every_n_steps=min(steps, 50),
+            log_every_n_steps=max(_STEPS_BETWEEN_LOGS, min(steps, 50)),
             profiler=clock,
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-        ).fit(model, _TurnTaker(batch, steps, connection, clock, device))
+        ).fit(model, _TurnTaker(batch, steps, connection, clock, device, turns * steps + 1))
 
 
 @dataclass
@@ -122,10 +123,12 @@ class _TurnTaker:
     connection: Connection
     clock: _CallbackClock
     device: str
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
 
     def __iter__(self) -> Iterator[Any]:
-        # Lightning reads one batch ahead from data of unknown length.
-        yield self.batch
         while self.connection.recv():
             self.clock.seconds, start = 0.0, time.perf_counter()
             yield from itertools.repeat(self.batch, self.steps)

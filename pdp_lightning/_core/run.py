@@ -72,11 +72,16 @@ class Run(stored.Results):
         self.is_started = self.is_training = self.has_recorded_step = self._is_judged = False
         self.converted: list[Block] | None = None
         """The blocks that the optimizer is about to step."""
+        self._is_ahead = False
+        """Whether the model holds the next step's weights already."""
 
     def begin(self, origin: int = 0) -> None:
         self.pace.begin(origin)
         scope, changes = self._scope(members=()), self._given.fine_tuning_changes()
-        if changes and from_first_rank(is_trained(scope.layers), self.replicated):
+        is_fine_tuning = bool(changes) and from_first_rank(
+            is_trained(scope.layers), self.replicated
+        )
+        if is_fine_tuning:
             self.method = self._given.replaced(**changes).resolved()
             if self.host.prints:
                 messages.say_fine_tuning(self.method.name, changes)
@@ -120,10 +125,11 @@ class Run(stored.Results):
         self.check_for_stall()
         if self.roster.has_changed(self.optimizers):
             self._regroup()
-        self.engine.show_effective()
+        if not self._is_ahead:
+            self.engine.show_effective()
         self._adapters.lend(self.optimizers)
         self.roster.watch()
-        self.is_training, self.converted = True, None
+        self.is_training, self.converted, self._is_ahead = True, None, False
 
     def before_step(self, optimizer: Optimizer, scale: float | None) -> None:
         """`scale` is what a `GradScaler` has left the gradients multiplied by."""
@@ -140,14 +146,16 @@ class Run(stored.Results):
         self._adapters.lend(self.optimizers)
         self.converted = None
 
-    def after_step(self, position: int, time_left: float | None = None) -> None:
+    def after_step(self, position: int, time_left: float | None = None, seen: bool = True) -> None:
+        """Without `seen`, nothing reads the model before the next `before_forward` or `rest`."""
         engine, roster, was_settled = self.engine, self.roster, self.is_settled
         self._reshard()
         self._adapters.close()
         self._bypass.hold()
         self.pace.advance(position, time_left)
         self._follow_pace()
-        engine.advance(position)
+        self._is_ahead = not (seen or self._sharded or self._adapters.state())
+        engine.advance(position, View.EFFECTIVE if self._is_ahead else View.HARD)
         self.is_training = False
         if roster.on_trial:
             if roster.end_trial(engine.layers):
@@ -165,7 +173,12 @@ class Run(stored.Results):
         self._reshard()
         self._adapters.close()
         self.engine.show_hard()
-        self.is_training = False
+        self.is_training = self._is_ahead = False
+
+    def catch_up(self) -> None:
+        """Something may read the model after all."""
+        if self._is_ahead:
+            self.rest()
 
     @property
     def is_settled(self) -> bool:
@@ -271,6 +284,7 @@ class Run(stored.Results):
 
     def metrics(self, by_layer: bool = True) -> dict[str, float]:
         """The `pruning/*` series. Flips are those since the last call."""
+        self.catch_up()
         return measure(self.engine, self.roster.inventory.size, by_layer)
 
     def effective_weights(self) -> dict[str, Tensor]:
@@ -335,6 +349,7 @@ class Run(stored.Results):
         """Go on with the layers that should be in the run now."""
         old, roster = self.engine, self.roster
         old.show_hard()
+        self._is_ahead = False
         if self.keeper:
             self.keeper.update()
         state, survivors = capture(old), roster.survivors(old.storage.layers)
@@ -381,9 +396,9 @@ class Run(stored.Results):
         self._bypass.hold()
         self.roster.stop_watching()
         self.engine.swapper.put_back()
-        if self.is_training:
+        if self.is_training or self._is_ahead:
             self.engine.recover()
-        self.is_training = False
+        self.is_training = self._is_ahead = False
 
     def _reshard(self) -> None:
         if self._sharded:

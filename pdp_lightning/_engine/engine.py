@@ -106,8 +106,8 @@ class Engine:
             self.swapper.hand_over(blocks, convert)
         return blocks
 
-    def advance(self, position: int) -> None:
-        """After an optimizer step: recompute the thresholds, count the flips, show the result."""
+    def advance(self, position: int, view: View) -> None:
+        """After an optimizer step: recompute the thresholds, count the flips, and show `view`."""
         self.swapper.absorb_edits(self.storage.blocks)
         self.swapper.invalidate()
         self.formulas.adopt_numbers()
@@ -121,13 +121,13 @@ class Engine:
             denormals.flush(self.storage, self.optimizers)
         ramp_ended = self.position >= self.plan.ramp_end and self.fraction < 1
         is_due = self.method.is_due(previous, self.position, self.plan, self.clock)
-        self._refresh(due=ramp_ended or is_due)
+        self._refresh(ramp_ended or is_due, view)
 
     def recover(self) -> None:
         """After an exception: one whole mask, applied. Talks to no other rank."""
         self.swapper.invalidate()
         if self._committing is not None:
-            self._apply(*self._committing, Shards())
+            self._apply(*self._committing, Shards(), View.HARD)
         self.swapper.show(View.HARD, self.storage.blocks)
 
     def is_pruned(self) -> bool:
@@ -179,7 +179,7 @@ class Engine:
         if self.shards.total(np.array([broken])).any():
             raise diverged()
 
-    def _refresh(self, due: bool) -> None:
+    def _refresh(self, due: bool, view: View = View.HARD) -> None:
         method, chooser = self.method, self.chooser
         if method.allocation == "global_once" and self.position >= self.plan.ramp_start:
             chooser.fix_ratios()
@@ -190,7 +190,7 @@ class Engine:
             if method.reads_cut:
                 chooser.measure(self.fraction)
             self.prepare()
-            self.swapper.show(View.HARD, self.storage.blocks)
+            self.swapper.show(view, self.storage.blocks)
             return
         chooser.measure(fraction)
         if isinstance(method, LayerLearner) and not method.targeted:
@@ -198,22 +198,21 @@ class Engine:
         else:
             choice = chooser.choose(fraction)
         self._committing = choice, fraction
-        self._apply(choice, fraction, self.shards)
+        self._apply(choice, fraction, self.shards, view)
 
-    def _apply(self, choice: Choice, fraction: float, shards: Shards) -> None:
+    def _apply(self, choice: Choice, fraction: float, shards: Shards, view: View) -> None:
         """Make `choice` the mask. Running it again after an interruption does no harm."""
         storage, kernels, flipped = self.storage, self.storage.kernels, []
         self.thresholds = choice.thresholds
         self.prepare()
         for block in storage.blocks:
-            keep = choice.keep(block)
-            if block.held is not None:
-                keep &= ~block.held
             if storage.follows(block):
-                block.keep.copy_(keep)
+                block.keep.copy_(choice.keep_of(block))
+            elif (places := choice.flips(block)) is not None:
+                flipped.append(kernels.flip(block, places, self.on_flips))
             else:
-                flipped.append(kernels.commit(block, keep, self.on_flips))
-            self.swapper.show(View.HARD, [block])
+                flipped.append(kernels.commit(block, choice.keep_of(block), self.on_flips))
+            self.swapper.show(view, [block])
         flips = shards.total(storage.per_matrix(flipped))
         if (pruned := choice.pruned) is None:
             kept = [kernels.count(block, block.keep) for block in storage.matrix_blocks]

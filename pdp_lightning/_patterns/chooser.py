@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from pdp_lightning._patterns.allocation import SHARED, Allocation, AllocationSpec, Pool
 from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._patterns.ranking import Sift
 from pdp_lightning._patterns.selection import Selection, select, select_below
 from pdp_lightning._weights.blocks import Array, Block
 from pdp_lightning._weights.kernels import PerLayer, to_numpy
@@ -32,6 +33,7 @@ class Scorer(NamedTuple):
     """Whether scores are ranked as they are, and not by their magnitude."""
     ranked: Callable[[Block], Tensor] | None = None
     """A quicker way to what is ranked, for a whole block."""
+    sift: Sift | None = None
 
 
 class Choice(NamedTuple):
@@ -42,6 +44,13 @@ class Choice(NamedTuple):
     """Per layer."""
     pruned: Array | None = None
     """Each layer's pruned weights, if that is known without counting."""
+    flips: Callable[[Block], Array | None] = lambda _: None
+    """Where a block's mask changes, if that is known without `keep`."""
+
+    def keep_of(self, block: Block) -> Tensor:
+        """Without the held zeros."""
+        keep = self.keep(block)
+        return keep if block.held is None else keep & ~block.held
 
 
 class Chooser:
@@ -84,12 +93,12 @@ class Chooser:
     def choose(self, fraction: float) -> Choice:
         selection = self.allocation.choose(fraction, self._select)
         pruned = selection.pruned + self.allocation.held
-        return Choice(lambda block: self._keep(selection, block), selection.threshold, pruned)
+        return Choice(partial(self._keep, selection), selection.threshold, pruned, selection.flips)
 
     def choose_below(self, thresholds: Array) -> Choice:
         """For a method that follows no target."""
         selection = select_below(thresholds, self.kernels)
-        return Choice(lambda block: self._keep(selection, block), thresholds)
+        return Choice(partial(self._keep, selection), thresholds)
 
     def fix_ratios(self) -> None:
         """The one ranking of "global_once", or the last of a budget."""
@@ -160,7 +169,9 @@ class Chooser:
         return sampled
 
     def _select(self, groups: Array, counts: Array) -> Selection:
-        return select(self._ranked, self._score, groups, counts, self.kernels, self.storage.shards)
+        storage = self.storage
+        sift = None if storage.holds_zeros else self.scorer.sift
+        return select(self._ranked, self._score, groups, counts, self.kernels, storage.shards, sift)
 
     def _keep(self, selection: Selection, block: Block) -> Tensor:
         return selection.keep(block, self._score, self.kernels)

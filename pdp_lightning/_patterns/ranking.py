@@ -25,9 +25,12 @@ from pdp_lightning._weights.shards import Shards
 
 Score = Callable[[Block, slice], Tensor]
 """The scores of a range of a block. The lowest are pruned."""
+Sift = Callable[[Block, float, float], tuple[Tensor, Tensor]]
+"""A block's scores, and flags on those that may change sides for a cut between two bounds."""
 
 _SAMPLE_FROM = 1 << 15
 _BRACKET_SIGMAS = 4.2
+_FEW = 16  # One weight in so many. Keeping more would take over a byte for each weight.
 _DIGIT_BITS = 11
 _BINS = 1 << _DIGIT_BITS
 
@@ -44,8 +47,8 @@ class Ranking:
     """Per local piece, in block order: how many scores are below the cut."""
     equal: Array
     """Per local piece: how many equal it."""
-    higher: dict[Block, Array] = field(default_factory=dict)
-    """A bit for each score above the cut, in blocks where that came as a by-product."""
+    unsettled: dict[Block, tuple[Array, Array]] = field(default_factory=dict)
+    """For blocks that were sifted: the few places that may change sides, and their scores."""
 
 
 @dataclass
@@ -54,11 +57,12 @@ class _Run:
 
     block: Block
     offsets: Array
-    first_piece: int
+    pieces: slice
+    """Among those of all blocks."""
 
 
 def rank_by_sampling(
-    blocks: Sequence[Block], score: Score, groups: Array, counts: Array
+    blocks: Sequence[Block], score: Score, groups: Array, counts: Array, sift: Sift | None = None
 ) -> Ranking | None:
     """Bracket each cut from a sample, then select among the few scores in the bracket.
 
@@ -71,37 +75,42 @@ def rank_by_sampling(
         of_piece = groups[block.layers]
         edges = [0, *(np.flatnonzero(np.diff(of_piece)) + 1).tolist(), len(of_piece)]
         for a, b in pairwise(edges):
-            runs[of_piece[a]].append(_Run(block, block.offsets[a : b + 1], pieces + a))
+            runs[of_piece[a]].append(
+                _Run(block, block.offsets[a : b + 1], slice(pieces + a, pieces + b))
+            )
         pieces += len(of_piece)
 
     cut, above = np.full((2, len(counts)), -np.inf)
     less, equal = np.zeros((2, pieces), np.int64)
     ranking = Ranking(cut, above, less, equal)
     for group, members in runs.items():
-        if counts[group] and not _rank_group(members, score, group, int(counts[group]), ranking):
+        k = int(counts[group])
+        if k and not _rank_group(members, score, sift, group, k, ranking):
             return None
     return ranking
 
 
-def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ranking) -> bool:
+def _rank_group(
+    runs: list[_Run], score: Score, sift: Sift | None, group: int, k: int, ranking: Ranking
+) -> bool:
     size = sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
     bracket = _bracket(runs, score, k, size) if size >= _SAMPLE_FROM else None
     room = size if bracket is None else bracket[2]
 
-    found, bounds, sides = [], [], []
+    found, bounds = [], []
     for run in runs:
-        scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
-        offsets = run.offsets - run.offsets[0]
+        offsets, pieces = run.offsets - run.offsets[0], run.pieces
+        if sift and bracket and offsets[-1] == len(run.block.weight):
+            scores, offsets = _sifted(run, sift, bracket, ranking)
+        else:
+            scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
         if bracket is not None:
             low, inside = scores < bracket[0], scores <= bracket[1]
-            below = count_between(low, offsets)
-            ranking.less[run.first_piece : run.first_piece + len(below)] = below
-            k -= int(below.sum())
+            ranking.less[pieces] += count_between(low, offsets)
+            k -= int(ranking.less[pieces].sum())
             inside ^= low
             places = np.flatnonzero(inside)
             scores, offsets = scores[places], np.searchsorted(places, offsets)
-            if low.size == len(run.block.weight):
-                sides.append((run.block, ~np.packbits(low), places, scores))
         room -= scores.size
         if room < 0:
             return False
@@ -115,14 +124,24 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     cut = candidates[k - 1]
     ranking.cut[group], ranking.above[group] = cut, candidates[k:].min()
     for run, scores, offsets in zip(runs, found, bounds, strict=True):
-        pieces = slice(run.first_piece, run.first_piece + len(offsets) - 1)
-        ranking.less[pieces] += count_few_between(scores < cut, offsets)
-        ranking.equal[pieces] = count_few_between(scores == cut, offsets)
-    for block, bits, places, scores in sides:
-        pruned = places[scores <= cut]
-        np.subtract.at(bits, pruned >> 3, (128 >> (pruned & 7)).astype(np.uint8))
-        ranking.higher[block] = bits
+        ranking.less[run.pieces] += count_few_between(scores < cut, offsets)
+        ranking.equal[run.pieces] = count_few_between(scores == cut, offsets)
     return True
+
+
+def _sifted(
+    run: _Run, sift: Sift, bracket: tuple[float, float, int], ranking: Ranking
+) -> tuple[Array, Array]:
+    """The scores that may change sides, and each piece's first. The other pruned ones are less."""
+    block, keep = run.block, to_numpy(run.block.keep)
+    scores, flags = map(to_numpy, sift(block, *bracket[:2]))
+    places = np.flatnonzero(flags)
+    scores, offsets = scores[places], np.searchsorted(places, block.offsets)
+    pruned = np.diff(block.offsets) - count_between(keep, block.offsets)
+    ranking.less[run.pieces] = pruned - count_few_between(~keep[places], offsets)
+    if len(places) <= len(keep) // _FEW:
+        ranking.unsettled[block] = places, scores
+    return scores, offsets
 
 
 def prime_from(least: int) -> int:

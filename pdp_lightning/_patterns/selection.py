@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from pdp_lightning._patterns.ranking import Score, rank_by_counting, rank_by_sampling
+from pdp_lightning._patterns.ranking import Score, Sift, rank_by_counting, rank_by_sampling
 from pdp_lightning._weights.blocks import Array, Block
-from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer
+from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer, to_numpy
 from pdp_lightning._weights.shards import Shards
 
 
@@ -28,7 +27,7 @@ class Selection:
     """How many of the layer's weights go, on all ranks together."""
     ties: dict[Block, Array]
     """For blocks where some scores at the cut survive: how many go from each piece."""
-    higher: dict[Block, Array] = field(default_factory=dict)
+    unsettled: dict[Block, tuple[Array, Array]] = field(default_factory=dict)
     """As in `Ranking`. It saves computing a block's scores a second time."""
 
     @cached_property
@@ -41,14 +40,19 @@ class Selection:
         """With the last unit gone from these layers too, and other thresholds."""
         if layers.any():
             self.cut = self.cut.replaced(np.where(layers, np.inf, self.cut.values))
-            self.pruned, self.higher = self.pruned + layers, {}
+            self.pruned, self.unsettled = self.pruned + layers, {}
         self.threshold = thresholds
         return self
 
+    def flips(self, block: Block) -> Array | None:
+        """Where the block's mask has to change, if that is known without scoring it again."""
+        if block not in self.unsettled or block in self.ties:
+            return None
+        places, scores = self.unsettled[block]
+        is_pruned = scores <= scores.dtype.type(self.cut.values[block.layers[0]])
+        return places[is_pruned == to_numpy(block.keep)[places]]
+
     def keep(self, block: Block, score: Score, kernels: Kernels) -> Tensor:
-        if block in self.higher and block not in self.ties:
-            flags = np.unpackbits(self.higher[block], count=len(block.weight))
-            return torch.from_numpy(flags.view(bool)).to(kernels.device)
         scores = score(block, slice(None))
         return kernels.decide(block, scores, self.cut.over(block), self.ties.get(block))
 
@@ -60,6 +64,7 @@ def select(
     counts: Array,
     kernels: Kernels,
     shards: Shards,
+    sift: Sift | None = None,
 ) -> Selection:
     """Choose the `counts[g]` lowest scores among the layers of each group g.
 
@@ -69,7 +74,7 @@ def select(
         return select_below(np.full(len(groups), -np.inf), kernels)
     ranking = None
     if isinstance(kernels, HostKernels) and shards.group is None:
-        ranking = rank_by_sampling(blocks, score, groups, counts)
+        ranking = rank_by_sampling(blocks, score, groups, counts, sift)
     if ranking is None:
         ranking = rank_by_counting(blocks, score, groups, counts, kernels, shards)
 
@@ -96,7 +101,7 @@ def select(
     if not np.isfinite([ranking.cut[counts > 0], first_kept[counts > 0]]).all():
         raise diverged()
     cut = PerLayer(ranking.cut[groups], kernels)
-    return Selection(cut, first_kept[groups], less + layer_ties, ties, ranking.higher)
+    return Selection(cut, first_kept[groups], less + layer_ties, ties, ranking.unsettled)
 
 
 def select_below(cuts: Array, kernels: Kernels) -> Selection:

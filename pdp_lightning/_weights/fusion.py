@@ -24,6 +24,7 @@ Formula = Callable[[Block, Tensor], object]
 
 _LENGTH = 7
 _VIEWS = {"alias", "detach", "expand", "slice", "view", "_unsafe_view"}
+_TESTS = {"gt", "lt", "logical_not"}
 _COPIES = {"clone", "_to_copy"}
 
 
@@ -150,7 +151,8 @@ class _Recorder(TorchDispatchMode):
             raise _Unfusable
         result = func(*args, **kwargs)
         is_flags = result.dtype in (torch.bool, torch.uint8)
-        may_be_flags = name in ("gt", "lt") or (name in _VIEWS and args[0].element_size() == 1)
+        source = args[name == "copy"] if name in _VIEWS or name == "copy" else None
+        may_be_flags = name in _TESTS or (source is not None and source.element_size() == 1)
         if result.shape != (_LENGTH,) or is_flags != may_be_flags:
             raise _Unfusable
         if name in _VIEWS:

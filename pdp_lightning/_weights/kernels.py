@@ -75,6 +75,14 @@ class Kernels:
         block.keep.copy_(keep)
         return self.count(block, flipped)
 
+    def flip(self, block: Block, places: Array, on_flips: OnFlips | None) -> Tensor:
+        """The same, from the places where the mask changes."""
+        indices = torch.from_numpy(places).to(self.device)
+        if on_flips:
+            on_flips(block, indices)
+        block.keep[indices] = ~block.keep[indices]
+        return torch.from_numpy(np.diff(np.searchsorted(places, block.offsets))).to(self.device)
+
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
 
@@ -144,12 +152,7 @@ class HostKernels(Kernels):
         return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
 
     def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
-        found = np.flatnonzero(to_numpy(keep) ^ to_numpy(block.keep))
-        places = self._tensor(found)
-        if on_flips:
-            on_flips(block, places)
-        block.keep[places] = keep[places]
-        return self._tensor(np.diff(np.searchsorted(found, block.offsets)))
+        return self.flip(block, np.flatnonzero(to_numpy(keep) ^ to_numpy(block.keep)), on_flips)
 
     def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         scores, cuts = to_numpy(score), to_numpy(cut)

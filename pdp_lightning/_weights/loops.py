@@ -117,6 +117,7 @@ OPERATIONS: dict[str, Callable[..., _Lanes]] = {
     "masked_fill": lambda a, flags, value: flags.choose("!=", 0.0, value, a),
     "gt": lambda a, b: a.choose(">", b),
     "lt": lambda a, b: a.choose("<", b),
+    "logical_not": lambda a: a.choose("==", 0.0),
     "half": lambda a: a.cast("fptrunc", ir.HalfType()).cast("fpext", _FLOAT),
 }
 
@@ -237,7 +238,8 @@ def _loop(
     emit_steps(index)
     for place, number in program.stores:
         kind = arrays[place].type.pointee
-        value = values[number] if kind == _FLOAT else values[number].cast("fptrunc", kind)
+        narrow = "fptoui" if isinstance(kind, ir.IntType) else "fptrunc"
+        value = values[number] if kind == _FLOAT else values[number].cast(narrow, kind)
         builder.store(value.value, address(arrays[place], index), align=1)
     following = builder.add(index, _INDEX(lanes))
     index.add_incoming(start, before)

@@ -87,6 +87,10 @@ class PruningCallback(Callback, Results):
         if fit := self._custody.fit:
             fit.end_epoch()
 
+    def on_validation_start(self, *_: Any) -> None:
+        if fit := self._custody.fit:
+            fit.run.catch_up()
+
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         if fit := self._custody.fit:
             fit.start_validation()

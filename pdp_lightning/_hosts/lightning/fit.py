@@ -16,6 +16,7 @@ from pdp_lightning._engine.state import State
 from pdp_lightning._hosts.lightning import averaging, clock
 from pdp_lightning._hosts.lightning.manual import ManualSteps
 from pdp_lightning._hosts.lightning.monitors import Monitors
+from pdp_lightning._hosts.lightning.onlookers import has_onlookers
 from pdp_lightning._hosts.lightning.reporting import Reporter
 from pdp_lightning._hosts.lightning.stops import Stops
 from pdp_lightning._methods.method import Method
@@ -86,7 +87,8 @@ class Fit:
         run, trainer = self.run, self._trainer
         if self._has_stepped:
             position = clock.position(run.pace.clock, trainer, batch_idx + 1)
-            run.after_step(position, clock.time_left(trainer))
+            is_seen = self._reporter.logs_next(run) or has_onlookers(trainer)
+            run.after_step(position, clock.time_left(trainer), is_seen)
         else:
             self._manual.check_for_unseen_steps()
             run.rest()
