@@ -6,7 +6,7 @@ import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import cached_property, partial
-from itertools import dropwhile, islice, pairwise
+from itertools import cycle, dropwhile, islice, pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,8 +20,9 @@ from pdp_lightning._channels.outputs import tensors_in
 from pdp_lightning._channels.timing import measure_speedup
 from pdp_lightning._compress import losses, models
 from pdp_lightning._compress.blocks import Call, Feed, find_blocks
-from pdp_lightning._compress.norms import refresh_statistics
+from pdp_lightning._compress.norms import has_batch_norm, refresh_statistics
 from pdp_lightning._compress.one_shot import OneShot, prune_at_once
+from pdp_lightning._compress.saliency import measure_saliency, start_sensitivity, uses_saliency
 from pdp_lightning._compress.sparsegpt import SparseGPT
 from pdp_lightning._compress.stages import OUTSIDE, Stage, plan_stages
 from pdp_lightning._compress.training import Bookmark, make_optimizer, train
@@ -30,6 +31,7 @@ from pdp_lightning._core.run import Host, Run
 from pdp_lightning._core.warnings import PRUNED_BEFORE
 from pdp_lightning._export.shrink import shrink
 from pdp_lightning._methods.method import Method, check_method
+from pdp_lightning._methods.pdp import PDP
 from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.spec import Channel
 from pdp_lightning._warn import warn
@@ -41,8 +43,11 @@ BLOCK_STEPS, MODEL_STEPS = 128, 512
 # Times a layer's root mean square, and times the share that is pruned to the power of 1.5. The
 # weights that go have about that share of a layer's norm, which is how far the others must move.
 _RELATIVE_LR = 0.05
+_BATCH_NORM_LR = 0.25  # With its statistics fixed, it passes every change of scale on.
 # Channels gain more from the steps in their final shape than from a slow choice.
 _BRIEF = {"ramp": 0.05, "anneal": 0.1}
+_PROBES = 32
+_LEAST_HALF = 2**-24
 
 
 def compress(
@@ -90,6 +95,25 @@ def compress(
     elif unfit := {x: why for x, why in job.dense.items() if why != OUTSIDE}:
         warn(f'pattern="{method.pattern}" leaves dense: {listed(unfit)}.')
     return student
+
+
+def _start_from_sparsegpt(
+    method: Method, module: nn.Module, inputs: list[tuple[Call, losses.Padding]], stage: Stage
+) -> None:
+    start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
+    prune_at_once(start.resolved(), module, inputs, stage.zeros)
+    for layer in () if method.keep_zeros else stage.layers:
+        # A weight that returns, but gets no gradient, would be one zero too many.
+        layer.param.data.masked_fill_(layer.param == 0, _LEAST_HALF)
+
+
+def _for_channels(method: Method) -> Method:
+    defaults = _BRIEF | (
+        {"score": "sensitivity"} if isinstance(method, PDP) and not method.tau else {}
+    )
+    method = method.replaced(**{n: x for n, x in defaults.items() if n in method.left_out})
+    # The error's own gradients would only blur the saliency that the run starts with.
+    return method.replaced(observes=lambda *_: False) if uses_saliency(method) else method
 
 
 class _Job:
@@ -161,14 +185,14 @@ class _Job:
     ) -> Iterator[float]:
         method = stage.method(self._method)
         pruned = 1 - method.budget if method.budget else self._method.resolved().sparsity or 0.5
-        optimizer = make_optimizer(module, stage.layers, self._lr, _RELATIVE_LR * pruned**1.5)
+        relative_lr = _RELATIVE_LR * pruned**1.5 * (_BATCH_NORM_LR if has_batch_norm(module) else 1)
+        optimizer = make_optimizer(module, stage.layers, self._lr, relative_lr)
         if (method.warmup, method.ramp) == (None, None) and self._can_start_at_once(stage):
             method = method.replaced(ramp=0)
             if not saved:
-                start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
-                prune_at_once(start.resolved(), module, inputs, stage.zeros)
+                _start_from_sparsegpt(method, module, inputs, stage)
         elif isinstance(method.unit, Channel):
-            method = method.replaced(**{n: x for n, x in _BRIEF.items() if n in method.left_out})
+            method = _for_channels(method)
         method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
         folder = partial(str, self._record) if self._record else None
         host = Host(Clock(None, None, self._steps), False, folder=folder, expects_zeros=True)
@@ -179,7 +203,7 @@ class _Job:
         else:
             args, kwargs = self.batches[0].arguments(self._student)
             run.trace(kwargs or args)
-            run.begin()
+            self._begin(run)
         if run.keeper:
             run.keeper.name = partial(str, stage.block.path)
         pairs = enumerate(zip(self._ours.calls, self._theirs.calls, strict=True))
@@ -187,6 +211,20 @@ class _Job:
         loss = partial(self._error, stage.block.path, usable, self._compared_blocks(run))
         yield from train(run, loss, len(usable), self._steps, bookmark)
         module.requires_grad_(False)
+
+    def _begin(self, run: Run) -> None:
+        ties = run.roster.wiring.ties if run.roster.wiring else []
+        if not (ties and uses_saliency(run.method)):
+            return run.begin()
+        models, blocks = (self._student, self._teacher), [block.path for block in self._blocks]
+        noise, pairs = (
+            torch.Generator().manual_seed(0),
+            zip(self.batches, self._paddings, strict=True),
+        )
+        probes = (partial(losses.model_error, *models, blocks, *own, noise) for own in cycle(pairs))
+        saliency = measure_saliency(self._student, ties, islice(probes, _PROBES))
+        run.begin()
+        start_sensitivity(run.engine.storage, ties, saliency)
 
     def _can_start_at_once(self, stage: Stage) -> bool:
         """SparseGPT would move the zeros of a model that is pruned already."""

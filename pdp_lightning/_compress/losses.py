@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from pdp_lightning._channels.outputs import tensors_in
@@ -55,10 +55,13 @@ class Padding:
         return None
 
 
-def error(found: object, wanted: object, padding: Padding, place: str) -> Tensor:
+def error(
+    found: object, wanted: object, padding: Padding, place: str, noise: Generator | None = None
+) -> Tensor:
     """The mean over all outputs of their relative squared error.
 
-    Each token or example counts the same, as a few with huge norms would hide the others.
+    Each token or example counts the same, as a few with huge norms would hide the others. With
+    `noise`, as much of it as there is signal is added to what is wanted.
     """
     errors = []
     for ours, theirs in zip(tensors_in(found), tensors_in(wanted), strict=True):
@@ -71,6 +74,9 @@ def error(found: object, wanted: object, padding: Padding, place: str) -> Tensor
         is_masked = ~theirs.square().isfinite()  # Such as logits that are ruled out.
         ours, theirs = ours.masked_fill(is_masked, 0), theirs.masked_fill(is_masked, 0)
         norms = theirs.square().sum(1)
+        if noise:
+            drawn = torch.randn(theirs.shape, generator=noise, device=noise.device).to(theirs)
+            theirs = theirs + drawn * (norms / theirs.shape[1]).sqrt()[:, None]
         errors.append(((ours - theirs).square().sum(1) / (norms + _floor(norms))).mean())
     if not errors:
         raise ValueError(
@@ -82,23 +88,28 @@ def error(found: object, wanted: object, padding: Padding, place: str) -> Tensor
 
 
 def model_error(
-    student: nn.Module, teacher: nn.Module, blocks: Sequence[str], batch: Call, padding: Padding
+    student: nn.Module,
+    teacher: nn.Module,
+    blocks: Sequence[str],
+    batch: Call,
+    padding: Padding,
+    noise: Generator | None = None,
 ) -> Tensor:
     """Of the outputs, their pooled form, and the tokens after each block, whose width stays."""
     found, states = _with_states(student, blocks, batch)
     with torch.no_grad():
         wanted, targets = _with_states(teacher, blocks, batch)
     inner = [
-        error(states[path], targets[path], padding, path)
+        error(states[path], targets[path], padding, path, noise)
         for path in blocks
         if path in states and path in targets and states[path].requires_grad
     ]
     last = next(reversed(states), "")
-    total = error(found, wanted, padding, last) + sum(inner) / max(len(inner), 1)
+    total = error(found, wanted, padding, last, noise) + sum(inner) / max(len(inner), 1)
     ours, theirs = next(tensors_in(found)), next(tensors_in(wanted))
     if ours.ndim == 3 and ours.requires_grad:
         sums = padding.pooled(ours, last), padding.pooled(theirs, last)
-        total = total + _POOLED_WEIGHT * error(*sums, padding, last)
+        total = total + _POOLED_WEIGHT * error(*sums, padding, last, noise)
     return total
 
 

@@ -14,6 +14,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from pdp_lightning._compress.blocks import Call
 
 
+def has_batch_norm(module: nn.Module) -> bool:
+    return any(isinstance(own, _BatchNorm) for own in module.modules())
+
+
 @torch.no_grad()
 def refresh_statistics(module: nn.Module, calls: Iterable[Call]) -> None:
     """Each norm's scale and shift make up for the change, so that the outputs stay the same."""

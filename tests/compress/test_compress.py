@@ -165,6 +165,20 @@ def test_a_cnn_is_shrunk_and_its_norms_have_the_new_statistics(accelerator):
     assert distance(small, model, images) < 0.6
 
 
+@pytest.mark.parametrize("goal", [{"sparsity": 0.5}, {"macs": 0.52}])
+def test_the_channels_that_stay_are_those_whose_removal_would_cost_most(goal, accelerator):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 16), nn.ReLU(), nn.Linear(16, 8))
+    model[0].weight.data[::2] *= 5  # The largest rows, but the next layer hardly reads them.
+    model[2].weight.data[:, ::2] /= 200
+    model, inputs = model.to(accelerator), torch.cat(features()).to(accelerator)
+    costs = model[:2](inputs).square().mean(0) * model[2].weight.square().sum(0)
+    small = quick(model, features(), PDP(pattern="channel", **goal), steps=40, lr=1e-9)
+    dearest = costs.topk(8).indices.sort().values
+    torch.testing.assert_close(small[0].weight, model[0].weight[dearest])
+    assert dearest.tolist() == list(range(1, 16, 2))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision_stays(dtype):
     small = quick(stack(2).to(dtype), [x.to(dtype) for x in features()], PDP(0.5))
