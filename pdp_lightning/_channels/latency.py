@@ -72,7 +72,7 @@ def _shapes(
         lost = {}
         for tie in ties:
             lean = 1.4 if tie.is_heads == bool(number % 2) else 1 / 1.4
-            multiple = 1 if tie.is_heads else max(multiples_for(tie.width)[0], tie.step)
+            multiple = 1 if tie.is_heads else max(multiples_for(tie.width, True)[0], tie.step)
             kept = multiple * round(share * lean * random.uniform(0.7, 1.3) * tie.width / multiple)
             lost[tie.name] = tie.width - min(max(kept, tie.step), tie.width)
         yield lost, gone

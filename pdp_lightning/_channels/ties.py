@@ -9,11 +9,13 @@ from typing import Any, ClassVar, NamedTuple
 
 # Kernels are fastest on multiples of 16. Narrow layers need finer steps, and so do last channels.
 _MULTIPLES, _LEAST_STEPS = (16, 8, 4, 2, 1), 16
+_LANES = 8  # A processor takes as long for fewer channels, so finer steps would save no time.
 
 
-def multiples_for(width: int) -> list[int]:
+def multiples_for(width: int, is_timed: bool) -> list[int]:
     """The step between a layer's widths, and then the widths that it can have below that."""
-    return [n for n in _MULTIPLES if n * _LEAST_STEPS <= width] or [1]
+    coarsest = max(width // _LEAST_STEPS, min(_LANES, width // 2) * is_timed, 1)
+    return [n for n in _MULTIPLES if n <= coarsest]
 
 
 class Slices(NamedTuple):

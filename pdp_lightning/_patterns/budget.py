@@ -61,7 +61,8 @@ class Budget(Allocation):
         self._pools = pools
         self._rounds = _ROUNDS if pools[0].tie else 1
 
-        stops = [_stops(*own, round_to, uniform) for own in zip(pools, held, strict=True)]
+        pairs = zip(pools, held, strict=True)
+        stops = [_stops(pool, zeros, round_to, uniform, demand.is_timed) for pool, zeros in pairs]
         for free in np.flatnonzero(self.costs.prices(held) == 0):
             stops[free] = stops[free][:1]
         keys = [
@@ -190,7 +191,7 @@ class Budget(Allocation):
         return self._all_stops[self._first_stop + taken][self._leader]
 
 
-def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool) -> Array:
+def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool, is_timed: bool) -> Array:
     """The counts that a pool can have pruned, rising from `held`."""
     if not (tie := pool.tie):
         kept = np.geomspace(1, max(1, pool.size - held), _STEPS).astype(int)
@@ -198,7 +199,8 @@ def _stops(pool: Pool, held: int, round_to: int | None, uniform: bool) -> Array:
     elif uniform and tie.storable:
         kept = np.array(tie.storable)
     else:
-        multiples = [1] if tie.is_heads else [round_to] if round_to else multiples_for(pool.size)
+        given = 1 if tie.is_heads else round_to
+        multiples = [given] if given else multiples_for(pool.size, is_timed)
         kept = np.append(np.arange(0, pool.size, multiples[0]), np.array(multiples[1:], int))
         kept = kept[kept % tie.step == 0]
         kept = kept if tie.optional and not uniform else kept[kept > 0]
