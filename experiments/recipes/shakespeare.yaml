@@ -1,8 +1,9 @@
 task: shakespeare
 sparsity: [0.75, 0.9]
-methods: [dense, pdp, pdp@magnitude, rectified, magnitude, magnitude@score, str, optg,
-  feather, feather@score, random]
+methods: [dense, pdp, pdp@published, pdp@magnitude, rectified, magnitude, magnitude@score, str,
+  optg, feather, feather@score, random]
 method_args:
+  pdp@published: {tau: 3.0e-3, schedule: linear, allocation: global_once, warmup: 0.1, ramp: 0.3}
   pdp@magnitude: {score: magnitude}
   magnitude@score: {score: sensitivity}
   feather@score: {score: sensitivity}

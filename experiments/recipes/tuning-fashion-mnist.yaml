@@ -2,10 +2,18 @@ task: fashion-mnist
 sparsity: [0.98]
 split: validation
 seeds: [0]
-methods: [pdp@magnitude, rectified, magnitude, str, optg, feather]
+methods: [pdp, pdp@published, pdp@magnitude, rectified, magnitude, str, optg, feather]
 method_args:
+  pdp@published: {tau: 3.0e-3, schedule: linear, allocation: global_once}
   pdp@magnitude: {score: magnitude}
 tune:
+  pdp:
+    - {}
+    - {warmup: 0.15, ramp: 0.45, anneal: 0.3}
+    - {warmup: 0.0, ramp: 0.5, anneal: 0.35}
+  pdp@published:
+    - {warmup: 0.15, ramp: [0.45, 0.7]}
+    - {warmup: 0.1, ramp: 0.3}
   pdp@magnitude:
     - {warmup: 0.15, ramp: 0.45, anneal: 0.2}
     - {warmup: 0.0, ramp: 0.5, anneal: 0.3}

@@ -63,8 +63,8 @@ def _headline(*studies: Study) -> str:
     """The paper's methods and Feather, ranked among themselves."""
     columns: dict[str, dict[str, str]] = {}
     for recipe, summary in studies:
-        shown = _HEADLINE - _AT_CHANCE.get(recipe.task, set())
-        own = Summary([x for x in summary.results if x.label in shown], summary.split, names={})
+        shown = [result for result in summary.results if result.label in _HEADLINE]
+        own = Summary(shown, summary.split, names={"pdp@published": "PDP as published"})
         columns |= {f"{_MODELS[recipe.task]} at {at}": cells for at, cells in own.grid().items()}
     return grid_table(columns).markdown()
 
@@ -188,8 +188,7 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(headers, [list(rows)]).markdown()
 
 
-_HEADLINE = {"dense", "pdp", "magnitude", "str", "optg", "feather"}
-_AT_CHANCE = {"minilm": {"str", "optg"}}
+_HEADLINE = {"dense", "pdp", "pdp@published", "magnitude", "str", "optg", "feather"}
 _MODELS = {"fashion-mnist": "CNN", "shakespeare": "GPT", "minilm": "MiniLM"}
 _STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
 _DIGITS = {"cosine": 3}
