@@ -31,8 +31,9 @@ from tests.patterns.networks import even
 from tests.support.training import METHODS, Net, fit, loader, snapshot
 
 ROOT = Path(__file__).parents[1]
-CONTRACT = ["compress/test_compress", "contract/test_lora"]
+CONTRACT = ["compress/test_compress", "contract/test_lora", "test_trained_models"]
 CONTRACT += [f"contract/test_{name}" for name in ("precision", "checkpoints", "resume", "weights")]
+CONTRACT += ["contract/test_onlookers"]
 CONTRACT_SECONDS = 240
 # No check starts after this, as the longest takes about a minute and a half.
 LAST_START = 480

@@ -62,9 +62,9 @@ def settings(callback, model):
         (STRCallback, {"gain": 1}),
     ],
 )
-def test_the_defaults_keep_what_the_published_form_loses(method, published):
+def test_the_defaults_keep_what_the_published_form_loses(method, published, accelerator):
     calls = method(0.8), method(0.8, allocation="global", **published)
-    ours, theirs = (accuracy(train(callback, pretrained(), DATA)) for callback in calls)
+    ours, theirs = (accuracy(train(own, pretrained().to(accelerator), DATA).cpu()) for own in calls)
     assert ours > 0.9 > 0.5 > theirs
 
 

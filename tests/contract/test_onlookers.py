@@ -14,13 +14,16 @@ def pdp():
     return PDPCallback(0.8, warmup=0, ramp=0, anneal=1.0)
 
 
-def test_without_onlookers_most_writes_are_saved_and_the_result_is_the_same(monkeypatch):
+def test_without_onlookers_most_writes_are_saved_and_the_result_is_the_same(
+    monkeypatch, accelerator
+):
     write, views = Swapper._write, []
     monkeypatch.setattr(Swapper, "_write", lambda *args: (views.append(args[2]), write(*args)))
-    alone = fit(pdp(), ModelCheckpoint("."), validate=True, enable_progress_bar=True)
+    options = {"validate": True, "accelerator": accelerator}
+    alone = fit(pdp(), ModelCheckpoint("."), enable_progress_bar=True, **options)
     assert views.count(View.HARD) < 15
     views.clear()
-    assert_same(alone, fit(pdp(), on(train_batch_end=lambda *_: None), validate=True))
+    assert_same(alone, fit(pdp(), on(train_batch_end=lambda *_: None), **options))
     assert views.count(View.HARD) >= 40
 
 

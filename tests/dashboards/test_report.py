@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from pdp_lightning import PDPCallback, soft_mask, threshold
+from pdp_lightning import PDP, PDPCallback, Pruner, soft_mask, threshold
 from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
@@ -23,6 +23,8 @@ from pdp_lightning.experiments.report.lab import _groups
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.run.training import run_trial
 from tests.dashboards.browser import close, laid_out, opened, plotted, slide
+from tests.patterns.networks import even
+from tests.patterns.test_heads import build
 from tests.support.commands import OWN, pdp, refused
 from tests.support.records import read
 from tests.support.training import Net, fit, mlp
@@ -239,6 +241,30 @@ def test_deep_models_a_pattern_and_a_run_with_nothing_to_show_yet():
         for section in ("flips", "settling", "grid", "heat_map"):
             assert "No flips yet" in page.inner_text(f"#{section} .empty")
         assert "no validation curve" in page.inner_text("#progress")
+        assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
+
+
+def test_heads_and_blocks():
+    model, inputs = build("bert")
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    pruner = Pruner(
+        model, optimizer, PDP(0.5, pattern="head"), 20, example_input=inputs, record="a/heads"
+    )
+    while not pruner.should_stop:
+        optimizer.zero_grad()
+        pruner.before_forward()
+        model(**inputs)[0][..., 0].square().mean().backward()
+        pruner.before_step()
+        optimizer.step()
+        pruner.after_step()
+    fit(PDPCallback(0.5, pattern="4x4", record="a/blocks"), model=Net(even), max_epochs=2)
+    pdp("report a")
+    with opened("a/report.html") as page:
+        page.select_option("#left", "PDP (a/heads)")
+        page.select_option("#right", "PDP (a/blocks)")
+        [heads], [blocks] = plotted(page, "layers", "hovertext")
+        assert heads == [name for name in pruner.masks() if name.endswith("weight")]
+        assert blocks == ["net.0.weight", "net.3.weight"]
         assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
 
 

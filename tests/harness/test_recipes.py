@@ -1,6 +1,7 @@
 """Flags and YAML, a run's identity, and the published tables."""
 
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -185,3 +186,21 @@ def test_committed_results_load_and_end_on_their_target():
     assert not any(own.misses_target for own in found if own.goal != "sparsity")
     sparse = [own for own in found if own.goal == "sparsity"]
     assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in sparse)
+
+
+def test_the_readmes_methods_have_equally_many_trials():
+    for task in ("fashion-mnist", "shakespeare", "minilm"):
+        trials = Counter(
+            run.label for run in all_runs(parse_recipe(["--recipe", f"tuning-{task}"]))
+        )
+        assert set(trials.values()) == {3}
+        assert trials.keys() >= {"pdp", "pdp@published", "magnitude", "str", "optg", "feather"}
+
+
+@pytest.mark.parametrize(
+    ("task", "differs"), [("minilm", True), (f"{OWN}:task", True), ("digits", False)]
+)
+def test_a_default_that_follows_the_model_is_part_of_a_runs_name(task, differs):
+    calls = [], ["--method_args", "{magnitude: {allocation: global}}"]
+    recipes = [parse_recipe(["--task", task, "--methods", "magnitude", *own]) for own in calls]
+    assert (all_runs(recipes[0])[0].id != all_runs(recipes[1])[0].id) == differs
