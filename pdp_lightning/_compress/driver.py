@@ -108,9 +108,8 @@ def _start_from_sparsegpt(
 
 
 def _for_channels(method: Method) -> Method:
-    defaults = _BRIEF | (
-        {"score": "sensitivity"} if isinstance(method, PDP) and not method.tau else {}
-    )
+    is_ours = isinstance(method, PDP) and not method.tau
+    defaults = _BRIEF | ({"score": "sensitivity"} if is_ours else {})
     method = method.replaced(**{n: x for n, x in defaults.items() if n in method.left_out})
     # The error's own gradients would only blur the saliency that the run starts with.
     return method.replaced(observes=lambda *_: False) if uses_saliency(method) else method
@@ -217,10 +216,8 @@ class _Job:
         if not (ties and uses_saliency(run.method)):
             return run.begin()
         models, blocks = (self._student, self._teacher), [block.path for block in self._blocks]
-        noise, pairs = (
-            torch.Generator().manual_seed(0),
-            zip(self.batches, self._paddings, strict=True),
-        )
+        noise = torch.Generator().manual_seed(0)
+        pairs = zip(self.batches, self._paddings, strict=True)
         probes = (partial(losses.model_error, *models, blocks, *own, noise) for own in cycle(pairs))
         saliency = measure_saliency(self._student, ties, islice(probes, _PROBES))
         run.begin()
