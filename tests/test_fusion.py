@@ -163,11 +163,15 @@ def test_float16_follows_float32_when_a_step_changes_too_little_to_be_kept(monke
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("allocation", ["global", "uniform"])
 @pytest.mark.parametrize("grid", [0, 2**-9], ids=["distinct", "tied"])
-def test_sifting_gives_the_mask_and_the_flips_of_a_sort(allocation, grid, monkeypatch):
+@pytest.mark.parametrize("held", [False, True], ids=["free", "held"])
+def test_sifting_gives_the_mask_and_the_flips_of_a_sort(allocation, grid, held, monkeypatch):
     monkeypatch.setattr(HostKernels, "block_size", 2**15)
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(200, n, bias=False) for n in (400, 10, 20, 30)))
-    method = Magnitude(0.8, allocation=allocation, warmup=0, ramp=6, update_every=1)
+    for weight in model.parameters() if held else ():
+        weight.data[:, ::4] = 0
+    phases = {"warmup": 0, "ramp": 6, "update_every": 1}
+    method = Magnitude(0.8, allocation=allocation, keep_zeros=held, **phases)
     pruner = Pruner(model, torch.optim.SGD(model.parameters(), 1), method, 12)
     flips, before = 0, pruner.masks()
     for _ in range(12):

@@ -25,7 +25,8 @@ class Scores:
         self.layers, self.kernels = layers, kind(layers[0].device, layers[0].dtype)
         flat = torch.cat(layers)
         shapes = {index: layer.shape for index, layer in enumerate(layers)}
-        self.blocks = [Block(p, flat[span], None) for span, p in pack(shapes, block_size)]
+        keep = torch.arange(len(flat)) % 3 > 0  # The last mask, which must not matter.
+        self.blocks = [Block(p, flat[span], keep[span]) for span, p in pack(shapes, block_size)]
 
     def score(self, block, span):
         return block.weight[span]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import multiprocessing
 import resource
 import sys
@@ -13,12 +12,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.profilers import Profiler
+from torch.utils.data import DataLoader
 
 from pdp_lightning.experiments.bench.contenders import make_callbacks
 from pdp_lightning.experiments.bench.workloads import Workload
@@ -97,7 +96,8 @@ def _train(
     torch.manual_seed(0)
     model, batch = workload.build(device == "cuda")
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
-    clock, steps = _CallbackClock(), workload.steps_per_turn
+    steps = workload.steps_per_turn
+    data: DataLoader = DataLoader([batch] * (turns * steps + 1), batch_size=None)  # type: ignore[arg-type]
     with quiet_lightning():
         pl.Trainer(
             accelerator=device,
@@ -107,48 +107,41 @@ def _train(
             callbacks=make_callbacks(contender, model, sparsity),
             logger=CSVLogger(logs),
             log_every_n_steps=max(_STEPS_BETWEEN_LOGS, min(steps, 50)),
-            profiler=clock,
+            profiler=_TurnTaker(steps, connection, device),
             enable_checkpointing=False,
             enable_model_summary=False,
             enable_progress_bar=False,
-        ).fit(model, _TurnTaker(batch, steps, connection, clock, device, turns * steps + 1))
+        ).fit(model, data)
 
 
-@dataclass
-class _TurnTaker:
-    """The data source. A turn runs between two requests for a batch, so it misses nothing."""
+class _TurnTaker(Profiler):
+    """A turn runs between two requests for a batch, so it misses nothing."""
 
-    batch: Any
-    steps: int
-    connection: Connection
-    clock: _CallbackClock
-    device: str
-    length: int
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __iter__(self) -> Iterator[Any]:
-        while self.connection.recv():
-            self.clock.seconds, start = 0.0, time.perf_counter()
-            yield from itertools.repeat(self.batch, self.steps)
-            if self.device == "cuda":
-                torch.cuda.synchronize()
-            seconds = time.perf_counter() - start
-            peak = _peak_bytes(self.device)
-            self.connection.send(Turn(seconds / self.steps, self.clock.seconds / self.steps, peak))
-
-
-class _CallbackClock(Profiler):
-    seconds = 0.0
+    def __init__(self, steps: int, connection: Connection, device: str) -> None:
+        super().__init__()
+        self._steps, self._connection, self._device = steps, connection, device
+        self._batches, self._in_callbacks, self._turn_start = 0, 0.0, 0.0
 
     def start(self, action_name: str) -> None:
-        if action_name.startswith("[Callback]"):
-            self._started = time.perf_counter()
+        if action_name.endswith("train_dataloader_next"):
+            if self._batches % self._steps == 0:
+                self._change_turns()
+            self._batches += 1
+        self._action_start = time.perf_counter()
 
     def stop(self, action_name: str) -> None:
         if action_name.startswith("[Callback]"):
-            self.seconds += time.perf_counter() - self._started
+            self._in_callbacks += time.perf_counter() - self._action_start
+
+    def _change_turns(self) -> None:
+        if self._batches:
+            if self._device == "cuda":
+                torch.cuda.synchronize()
+            seconds = time.perf_counter() - self._turn_start, self._in_callbacks
+            whole, part = (own / self._steps for own in seconds)
+            self._connection.send(Turn(whole, part, _peak_bytes(self._device)))
+        self._connection.recv()
+        self._in_callbacks, self._turn_start = 0.0, time.perf_counter()
 
 
 def _peak_bytes(device: str) -> int:

@@ -26,8 +26,9 @@ from pdp_lightning._compress.saliency import measure_saliency, start_sensitivity
 from pdp_lightning._compress.sparsegpt import SparseGPT
 from pdp_lightning._compress.stages import OUTSIDE, Stage, plan_stages
 from pdp_lightning._compress.training import Bookmark, make_optimizer, train
+from pdp_lightning._core.host import Host
 from pdp_lightning._core.roster import listed
-from pdp_lightning._core.run import Host, Run
+from pdp_lightning._core.run import Run
 from pdp_lightning._core.warnings import PRUNED_BEFORE
 from pdp_lightning._export.shrink import shrink
 from pdp_lightning._methods.method import Method, check_method

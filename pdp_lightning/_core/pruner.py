@@ -13,9 +13,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from pdp_lightning._core.host import Host
 from pdp_lightning._core.judges import Patience
 from pdp_lightning._core.optimizers import unwrapped
-from pdp_lightning._core.run import Host, Run
+from pdp_lightning._core.run import Run
 from pdp_lightning._core.state import Results
 from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method, check_method

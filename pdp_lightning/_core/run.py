@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,49 +12,24 @@ from pdp_lightning._channels.bypass import Bypass
 from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core import delivery, messages, warnings
 from pdp_lightning._core import state as stored
-from pdp_lightning._core.judges import Judges
+from pdp_lightning._core.assembly import Assembly
+from pdp_lightning._core.host import Host
 from pdp_lightning._core.metrics import measure
 from pdp_lightning._core.optimizers import checked_optimizers, has_overflowed
 from pdp_lightning._core.pace import Pace
 from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
-from pdp_lightning._engine.state import State, capture, restore
+from pdp_lightning._engine.state import State, capture
 from pdp_lightning._engine.swapping import View
 from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
-from pdp_lightning._methods.schedule import Clock
-from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._weights.adapters import Adapters
 from pdp_lightning._weights.blocks import Block
-from pdp_lightning._weights.maturity import is_trained
 from pdp_lightning._weights.shards import from_first_rank, is_sharded, local, reshard
-
-
-@dataclass
-class Host:
-    """What a run has to know of the loop that drives it."""
-
-    clock: Clock
-    replicated: bool
-    """Whether other processes train the same model."""
-    judges: Judges = field(default_factory=Judges)
-    folder: Callable[[], str | None] | None = None
-    """Of the flip record, if one is kept."""
-    prints: bool = False
-    """Whether this process prints the tables."""
-    soft_validation: bool = True
-    open_ended: bool = False
-    """Whether the host can tell of a stop, or of an epoch's length, in time."""
-    averages: bool = False
-    """Whether the loop is known to put an average of the weights into the model."""
-    expects_zeros: bool = False
-    """Whether the host has pruned the model itself, as a start."""
 
 
 class Run(stored.Results):
     """`begin` or `resume` it. A step is `before_forward`, `before_step`, `after_step`."""
-
-    engine: Engine
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], method: Method, host: Host
@@ -68,24 +42,26 @@ class Run(stored.Results):
         self.roster = Roster(model, self.method, self.replicated)
         self._adapters = Adapters(model, self.replicated)
         self.pace = self._new_pace()
-        self.keeper: RecordKeeper | None = None
+        self._assembly = Assembly(self.roster, self._adapters, self.pace, host)
         self.is_started = self.is_training = self.has_recorded_step = self._is_judged = False
         self.converted: list[Block] | None = None
         """The blocks that the optimizer is about to step."""
         self._is_ahead = False
         """Whether the model holds the next step's weights already."""
 
+    @property
+    def engine(self) -> Engine:
+        return self._assembly.engine
+
+    @property
+    def keeper(self) -> RecordKeeper | None:
+        return self._assembly.keeper
+
     def begin(self, origin: int = 0) -> None:
         self.pace.begin(origin)
-        scope, changes = self._scope(members=()), self._given.fine_tuning_changes()
-        is_fine_tuning = bool(changes) and from_first_rank(
-            is_trained(scope.layers), self.replicated
-        )
-        if is_fine_tuning:
-            self.method = self._given.replaced(**changes).resolved()
-            if self.host.prints:
-                messages.say_fine_tuning(self.method.name, changes)
-        self._start(scope, origin, record=None)
+        self._assembly.begin(self._given, self.optimizers, origin, self.replicated)
+        self.method = self.engine.method
+        self._start()
         self._bypass.open()  # Only now, as a run that is refused leaves the model as it was.
         warnings.warn_of_adapters(self.engine, self.roster)
 
@@ -100,7 +76,8 @@ class Run(stored.Results):
         if "edited" in state:
             self.model.load_state_dict(state["edited"], strict=False)
         self.is_training, self._is_judged = False, state["is_judged"]
-        self._start(self._scope(state["layers"]), state, state.get("record"))
+        self._assembly.resume(self.method, self.optimizers, state)
+        self._start()
         self._adapters.restore(state.get("adapters", {}))
 
     def trace(self, example_input: object) -> None:
@@ -153,8 +130,8 @@ class Run(stored.Results):
         self._adapters.close()
         self._bypass.hold()
         self.pace.advance(position, time_left)
-        self._follow_pace()
-        self._is_ahead = not (seen or self._sharded or self._adapters.state())
+        self._assembly.follow_pace()
+        self._is_ahead = not (seen or self._sharded or self._adapters.has_layers)
         engine.advance(position, View.EFFECTIVE if self._is_ahead else View.HARD)
         self.is_training = False
         if roster.on_trial:
@@ -205,7 +182,7 @@ class Run(stored.Results):
             return False
         if has_stalled := self.host.judges.have_stalled():
             self.pace.end_waiting()
-            self._follow_pace()
+            self._assembly.follow_pace()
             self.hold_judges()
             if self.host.prints:
                 messages.say_stalled(self.engine)
@@ -217,7 +194,7 @@ class Run(stored.Results):
             self.pace.stop_at = self.engine.position
         elif self.pace.stop_at is None:
             self.pace.land()
-            self._follow_pace()
+            self._assembly.follow_pace()
             self.hold_judges()
             messages.say_landing(self.engine, self.pace)
         return not self.should_stop
@@ -228,7 +205,7 @@ class Run(stored.Results):
 
     def measure_epoch(self, steps: int) -> None:
         self.pace.measure_epoch(steps)
-        self._follow_pace()
+        self._assembly.follow_pace()
 
     def begin_validation(self) -> None:
         """Until `end_validation`, the model holds the weights whose score tells how it is going."""
@@ -325,69 +302,16 @@ class Run(stored.Results):
             phases = type(phases)(0, 0, 0, phases.shares)
         return Pace(phases, host.clock, host.judges.patience, host.open_ended, self.replicated)
 
-    def _follow_pace(self) -> None:
-        self.engine.clock, self.engine.plan = self.pace.clock, self.pace.plan
-
-    def _start(self, scope: Scope, start: State | int, record: State | None) -> None:
-        if self.host.folder:
-            self.keeper = RecordKeeper(self.host.folder, self.roster.inventory.candidates, record)
-        self._build(scope, start)
-        self._bypass = Bypass(self.model, scope.wiring.deleted)
+    def _start(self) -> None:
+        self._bypass = Bypass(self.model, self.roster.wiring.deleted if self.roster.wiring else [])
         self.is_started = True
         self.hold_judges()
         if self.host.prints:
             messages.print_plan(self.engine, self.roster, self.pace, self.host.soft_validation)
 
-    def _scope(self, members: Collection[str]) -> Scope:
-        known_unfit = [layer.name for layer in self.roster.unfit]
-        scope = self.roster.scope(self.optimizers, members)
-        if self.is_started or not self.host.prints:  # Or the plan names them.
-            warnings.warn_of_unfit(self.method, scope.unfit, known_unfit)
-        return scope
-
     def _regroup(self) -> None:
-        """Go on with the layers that should be in the run now."""
-        old, roster = self.engine, self.roster
-        old.show_hard()
         self._is_ahead = False
-        if self.keeper:
-            self.keeper.update()
-        state, survivors = capture(old), roster.survivors(old.storage.layers)
-        scope = self._scope(survivors)
-        members = {layer.name for layer in scope.layers + scope.followers}
-        lost = [x for x in old.storage.layers if x.name not in survivors & members]
-        for layer in lost:
-            if layer.name in survivors:  # It should never have been masked.
-                local(layer.param).copy_(state["layers"][layer.name]["tensors"]["weight"])
-            elif layer.name in members:  # Another has taken its place, and starts afresh.
-                del state["layers"][layer.name]
-        warnings.warn_if_not_taken_over(state["layers"].keys() - survivors, roster)
-        if lost and self.keeper:
-            self.keeper.restart(roster.inventory.candidates)
-        self._build(scope, state)
-        axes = {layer.name: layer.input_axis for layer in old.layers}
-        turned = any(axes.get(x.name, x.input_axis) != x.input_axis for x in self.engine.layers)
-        if (lost or turned) and self.engine.pruned.any():
-            self.engine.choose_again()
-
-    def _build(self, scope: Scope, start: State | int) -> None:
-        """Make an engine that goes on from a saved state, or begins at a position."""
-        self._adapters.follow(scope.layers, self.method.keep_zeros)
-        engine = Engine(self.method, scope, self.optimizers, self.pace.clock, self.pace.plan)
-        if self.keeper:
-            self.keeper.recorder.attach(engine)
-        if isinstance(start, int):
-            if not self.host.expects_zeros:
-                warnings.warn_if_pruned_before(engine)
-            engine.begin(start)
-        else:
-            restore(engine, start)
-            engine.swapper.absorb_edits(engine.storage.blocks)
-        self.engine = engine
-        self.pace.adopt(engine.plan)  # Layers that join get a new ramp.
-        self._follow_pace()
-        if self.keeper:
-            self.keeper.recorder.start()
+        self._assembly.regroup(self.optimizers)
 
     def _recover(self) -> None:
         """Leave a step or a validation that was cut short."""

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from pdp_lightning._engine.clipping import ClipMeter
-from pdp_lightning._engine.sieve import Sieve
 from pdp_lightning._methods.method import LayerLearner, LayerNumbers, LayerStep, Method, Step
 from pdp_lightning._methods.schedule import Plan
 from pdp_lightning._patterns.chooser import Scorer
@@ -50,9 +49,8 @@ class Formulas:
         self._fuses = not (has_units or method.whole_layers) and can_fuse(self.storage)
         self._ready: dict[object, Formula] = {}
         """Formulas as they stand until a threshold or a learned number changes."""
-        self._sieve = Sieve(self._magnitudes, self._fused)
-        quicker = (self._ranked_scores, self._sieve) if self._fuses else (None, None)
-        self.chooser = scope.chooser(self.storage, Scorer(self._scores, method.signed, *quicker))
+        quicker = self._ranked_scores if self._fuses else None
+        self.chooser = scope.chooser(self.storage, Scorer(self._scores, method.signed, quicker))
         self._learner = method if isinstance(method, LayerLearner) else None
         self.numbers = self._learner.first_numbers(len(scope.layers)) if self._learner else {}
         self._learned: LayerNumbers = {}
@@ -78,8 +76,6 @@ class Formulas:
         names = self._learner.layer_numbers if self._learner else ()
         self._uploaded = {name: PerLayer(self.numbers[name], self.kernels) for name in names}
         self._ready.clear()
-        if names:
-            self._sieve.forget()
 
     def prepare(self, thresholds: Array, cooled: float) -> None:
         self._ranked, self.cooled = thresholds, cooled

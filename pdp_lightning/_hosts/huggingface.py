@@ -18,9 +18,10 @@ from typing import Any
 from torch.optim import Optimizer
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
+from pdp_lightning._core.host import Host
 from pdp_lightning._core.judges import Judges, Plateau, is_half_used
 from pdp_lightning._core.optimizers import unwrapped
-from pdp_lightning._core.run import Host, Run
+from pdp_lightning._core.run import Run
 from pdp_lightning._engine.state import State
 from pdp_lightning._flips.wandb_media import wandb_media
 from pdp_lightning._methods.method import Method, check_method

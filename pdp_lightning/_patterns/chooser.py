@@ -13,7 +13,6 @@ from torch import Tensor
 from pdp_lightning._patterns.allocation import SHARED, Allocation, AllocationSpec, Pool
 from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.cut import Cut
-from pdp_lightning._patterns.ranking import Sift
 from pdp_lightning._patterns.selection import Selection, select, select_below
 from pdp_lightning._weights.blocks import Array, Block
 from pdp_lightning._weights.kernels import PerLayer, to_numpy
@@ -33,7 +32,6 @@ class Scorer(NamedTuple):
     """Whether scores are ranked as they are, and not by their magnitude."""
     ranked: Callable[[Block], Tensor] | None = None
     """A quicker way to what is ranked, for a whole block."""
-    sift: Sift | None = None
 
 
 class Choice(NamedTuple):
@@ -169,9 +167,7 @@ class Chooser:
         return sampled
 
     def _select(self, groups: Array, counts: Array) -> Selection:
-        storage = self.storage
-        sift = None if storage.holds_zeros else self.scorer.sift
-        return select(self._ranked, self._score, groups, counts, self.kernels, storage.shards, sift)
+        return select(self._ranked, self._score, groups, counts, self.kernels, self.storage.shards)
 
     def _keep(self, selection: Selection, block: Block) -> Tensor:
         return selection.keep(block, self._score, self.kernels)

@@ -25,8 +25,6 @@ from pdp_lightning._weights.shards import Shards
 
 Score = Callable[[Block, slice], Tensor]
 """The scores of a range of a block. The lowest are pruned."""
-Sift = Callable[[Block, float, float], tuple[Tensor, Tensor]]
-"""A block's scores, and flags on those that may change sides for a cut between two bounds."""
 
 _SAMPLE_FROM = 1 << 15
 _BRACKET_SIGMAS = 4.2
@@ -62,7 +60,7 @@ class _Run:
 
 
 def rank_by_sampling(
-    blocks: Sequence[Block], score: Score, groups: Array, counts: Array, sift: Sift | None = None
+    blocks: Sequence[Block], score: Score, groups: Array, counts: Array
 ) -> Ranking | None:
     """Bracket each cut from a sample, then select among the few scores in the bracket.
 
@@ -85,14 +83,12 @@ def rank_by_sampling(
     ranking = Ranking(cut, above, less, equal)
     for group, members in runs.items():
         k = int(counts[group])
-        if k and not _rank_group(members, score, sift, group, k, ranking):
+        if k and not _rank_group(members, score, group, k, ranking):
             return None
     return ranking
 
 
-def _rank_group(
-    runs: list[_Run], score: Score, sift: Sift | None, group: int, k: int, ranking: Ranking
-) -> bool:
+def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ranking) -> bool:
     size = sum(int(run.offsets[-1] - run.offsets[0]) for run in runs)
     bracket = _bracket(runs, score, k, size) if size >= _SAMPLE_FROM else None
     room = size if bracket is None else bracket[2]
@@ -100,10 +96,9 @@ def _rank_group(
     found, bounds = [], []
     for run in runs:
         offsets, pieces = run.offsets - run.offsets[0], run.pieces
-        if sift and bracket and offsets[-1] == len(run.block.weight):
-            scores, offsets = _sifted(run, sift, bracket, ranking)
-        else:
-            scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
+        scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
+        if bracket and len(scores) == len(run.block.keep):
+            scores, offsets = _sifted(run, scores, bracket, ranking)
         if bracket is not None:
             low, inside = scores < bracket[0], scores <= bracket[1]
             ranking.less[pieces] += count_between(low, offsets)
@@ -130,12 +125,16 @@ def _rank_group(
 
 
 def _sifted(
-    run: _Run, sift: Sift, bracket: tuple[float, float, int], ranking: Ranking
+    run: _Run, scores: Array, bracket: tuple[float, float, int], ranking: Ranking
 ) -> tuple[Array, Array]:
     """The scores that may change sides, and each piece's first. The other pruned ones are less."""
     block, keep = run.block, to_numpy(run.block.keep)
-    scores, flags = map(to_numpy, sift(block, *bracket[:2]))
-    places = np.flatnonzero(flags)
+    if block.held is not None:  # Their scores are infinite, so they stay outside, like kept ones.
+        keep = keep | to_numpy(block.held)
+    stays, stays_pruned = scores > bracket[1], scores < bracket[0]
+    stays &= keep
+    stays |= np.greater(stays_pruned, keep, out=stays_pruned)
+    places = np.flatnonzero(np.logical_not(stays, out=stays))
     scores, offsets = scores[places], np.searchsorted(places, block.offsets)
     pruned = np.diff(block.offsets) - count_between(keep, block.offsets)
     ranking.less[run.pieces] = pruned - count_few_between(~keep[places], offsets)

@@ -9,7 +9,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from pdp_lightning._patterns.ranking import Score, Sift, rank_by_counting, rank_by_sampling
+from pdp_lightning._patterns.ranking import Score, rank_by_counting, rank_by_sampling
 from pdp_lightning._weights.blocks import Array, Block
 from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer, to_numpy
 from pdp_lightning._weights.shards import Shards
@@ -64,7 +64,6 @@ def select(
     counts: Array,
     kernels: Kernels,
     shards: Shards,
-    sift: Sift | None = None,
 ) -> Selection:
     """Choose the `counts[g]` lowest scores among the layers of each group g.
 
@@ -74,7 +73,7 @@ def select(
         return select_below(np.full(len(groups), -np.inf), kernels)
     ranking = None
     if isinstance(kernels, HostKernels) and shards.group is None:
-        ranking = rank_by_sampling(blocks, score, groups, counts, sift)
+        ranking = rank_by_sampling(blocks, score, groups, counts)
     if ranking is None:
         ranking = rank_by_counting(blocks, score, groups, counts, kernels, shards)
 

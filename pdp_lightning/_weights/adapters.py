@@ -130,6 +130,10 @@ class Adapters:
             self._open[-1].close()
             self._open.pop().up.data.zero_()
 
+    @property
+    def has_layers(self) -> bool:
+        return bool(self._layers)
+
     def state(self) -> dict[str, dict[str, Tensor]]:
         return {name: {"W": own.frozen, "B": own.own_up} for name, own in self._layers.items()}
 

@@ -15,7 +15,8 @@ import torch
 from llvmlite import binding, ir
 from torch import Tensor
 
-_LANES, _CHUNK = 16, 2**15
+# A formula is one long chain of operations, so several vectors at a time keep the processor busy.
+_LANES, _CHUNK = 32, 2**15
 _FLOAT, _INTEGER, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _STORED_AS = {torch.float32: _FLOAT, torch.float16: ir.HalfType(), torch.bool: ir.IntType(8)}
 

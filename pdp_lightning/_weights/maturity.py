@@ -21,11 +21,11 @@ def is_trained(layers: Sequence[Layer]) -> bool:
     With independent entries, the largest singular value is their root mean square times
     √rows + √columns, whatever their distribution is. Orthogonal matrices stay below that.
     """
-    matrices = [local(layer.param).flatten(1) for layer in layers]
-    matrices = [x for x in matrices if min(x.shape) >= _LEAST_SIDE and x.any()]
+    weights = [local(layer.param) for layer in layers]
+    weights = [x for x in weights if min(len(x), math.prod(x.shape[1:])) >= _LEAST_SIDE and x.any()]
     ratios = []
-    for matrix in matrices[:: math.ceil(len(matrices) / _LAYERS) or 1]:
-        corner = matrix[:_MOST_SIDE, :_MOST_SIDE].cpu().double().nan_to_num(0, 0, 0)
+    for weight in weights[:: math.ceil(len(weights) / _LAYERS) or 1]:
+        corner = weight[:_MOST_SIDE].flatten(1)[:, :_MOST_SIDE].cpu().double().nan_to_num(0, 0, 0)
         by_chance = corner.square().mean().sqrt() * sum(map(math.sqrt, corner.shape))
         ratios.append(float(torch.linalg.matrix_norm(corner, 2) / by_chance.clamp_min(1e-300)))
     return median(ratios or [0]) > _BEYOND_CHANCE

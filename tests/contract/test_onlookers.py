@@ -4,10 +4,11 @@ import lightning as L
 import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.plugins import TorchCheckpointIO
+from torch.utils.data import DataLoader, SequentialSampler, Subset, default_collate
 
 from pdp_lightning import PDPCallback
 from pdp_lightning._engine.swapping import Swapper, View
-from tests.support.training import Net, assert_same, fit, loader, on, zeros
+from tests.support.training import Net, assert_same, fit, loader, make_trainer, on, zeros
 
 
 def pdp():
@@ -76,12 +77,48 @@ def test_other_code_between_batches(who):
     assert set(seen[1:]) == {720}
 
 
-def test_an_error_between_batches_leaves_the_model_pruned():
-    class Failing(list):
-        def __iter__(self):
-            yield from self[:3]
-            raise OSError("no disk")
+@pytest.mark.parametrize("who", ["dataset", "collate", "sampler", "one of two", "data module"])
+def test_code_that_makes_the_batches(who):
+    model, seen, rows = Net(), [], list(loader().dataset)
 
-    with pytest.raises(OSError, match="no disk"), pytest.warns(UserWarning, match="interrupted"):
-        fit(pdp(), model=(model := Net()), data=Failing(loader()))
+    def looking(value):
+        seen.append(zeros(model))
+        return value
+
+    class Rows(list):
+        def __getitem__(self, index):
+            return looking(rows[index])
+
+    class Order(SequentialSampler):
+        def __iter__(self):
+            return map(looking, super().__iter__())
+
+    class Data(L.LightningDataModule):
+        def train_dataloader(self):
+            return loader()
+
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return looking(batch)
+
+    data = {
+        "dataset": DataLoader(Subset(Rows(rows), range(len(rows))), 16),
+        "collate": DataLoader(rows, 16, collate_fn=lambda own: looking(default_collate(own))),
+        "sampler": DataLoader(rows, 16, sampler=Order(rows)),
+        "one of two": [loader(), DataLoader(Rows(rows), 16)],
+        "data module": Data(),
+    }[who]
+    if who == "one of two":
+        model.training_step = lambda batches: model.loss(batches[0])
+    make_trainer(pdp()).fit(model, data)
+    assert len(seen) > 10
+    assert set(seen[len(seen) // 4 :]) == {720}
+
+
+def test_an_error_between_batches_leaves_the_model_pruned():
+    batches = list(loader())
+    broken = DataLoader([*batches[:3], [OSError, OSError]])
+    model = Net()
+    model.training_step = lambda batch: model.loss([own[0] for own in batch])
+    with pytest.raises(TypeError, match="must contain"), pytest.warns(match="interrupted"):
+        fit(pdp(), model=model, data=broken)
     assert zeros(model) == 720

@@ -10,8 +10,9 @@ import torch
 from torch.optim import Optimizer
 
 from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._core.host import Host
 from pdp_lightning._core.optimizers import repeated_closure
-from pdp_lightning._core.run import Host, Run
+from pdp_lightning._core.run import Run
 from pdp_lightning._engine.state import State
 from pdp_lightning._hosts.lightning import averaging, clock
 from pdp_lightning._hosts.lightning.manual import ManualSteps

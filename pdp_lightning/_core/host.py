@@ -1,0 +1,26 @@
+"""What a run has to know of the loop that drives it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from pdp_lightning._core.judges import Judges
+from pdp_lightning._methods.schedule import Clock
+
+
+@dataclass
+class Host:
+    clock: Clock
+    replicated: bool
+    """Whether other processes train the same model."""
+    judges: Judges = field(default_factory=Judges)
+    folder: Callable[[], str | None] | None = None
+    """Of the flip record, if one is kept."""
+    prints: bool = False
+    """Whether this process prints the tables."""
+    soft_validation: bool = True
+    open_ended: bool = False
+    """Whether the host can tell of a stop, or of an epoch's length, in time."""
+    averages: bool = False
+    """Whether the loop is known to put an average of the weights into the model."""
+    expects_zeros: bool = False
+    """Whether the host has pruned the model itself, as a start."""
