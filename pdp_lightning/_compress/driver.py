@@ -1,4 +1,4 @@
-"""`compress`: each stage starts from SparseGPT's weights if it can, and learns from the teacher."""
+"""`compress`: each stage is pruned at one stroke if it can be, and learns from the teacher."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ from pdp_lightning._channels.dry_run import copy_of, raise_if_out_of_memory
 from pdp_lightning._channels.outputs import tensors_in
 from pdp_lightning._channels.timing import measure_speedup
 from pdp_lightning._compress import losses, models
+from pdp_lightning._compress.admm import ADMM
 from pdp_lightning._compress.blocks import Call, Feed, find_blocks
 from pdp_lightning._compress.norms import has_batch_norm, refresh_statistics
 from pdp_lightning._compress.one_shot import OneShot, prune_at_once
@@ -98,10 +99,12 @@ def compress(
     return student
 
 
-def _start_from_sparsegpt(
+def _start_sparse(
     method: Method, module: nn.Module, inputs: list[tuple[Call, losses.Padding]], stage: Stage
 ) -> None:
-    start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
+    start: OneShot = ADMM(0)
+    if method.unit or method.keep_zeros:  # SparseGPT's mask, held, is the usual baseline.
+        start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
     prune_at_once(start.resolved(), module, inputs, stage.zeros)
     for layer in () if method.keep_zeros else stage.layers:
         # A weight that returns, but gets no gradient, would be one zero too many.
@@ -190,7 +193,7 @@ class _Job:
         if (method.warmup, method.ramp) == (None, None) and self._can_start_at_once(stage):
             method = method.replaced(ramp=0)
             if not saved:
-                _start_from_sparsegpt(method, module, inputs, stage)
+                _start_sparse(method, module, inputs, stage)
         elif isinstance(method.unit, Channel):
             method = _for_channels(method)
         method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
@@ -225,7 +228,7 @@ class _Job:
         start_sensitivity(run.engine.storage, ties, saliency)
 
     def _can_start_at_once(self, stage: Stage) -> bool:
-        """SparseGPT would move the zeros of a model that is pruned already."""
+        """One stroke would move the zeros of a model that is pruned already."""
         zeros = sum(int((layer.param == 0).sum()) for layer in stage.layers)
         is_pruned = zeros > PRUNED_BEFORE * sum(layer.size for layer in stage.layers)
         return bool(stage.zeros) and not (is_pruned and self._method.keep_zeros)

@@ -1,4 +1,6 @@
-"""Wanda and SparseGPT, against their papers' equations in double precision."""
+"""Wanda, SparseGPT and ADMM, against their papers' equations in double precision."""
+
+from itertools import combinations
 
 import pytest
 import torch
@@ -6,6 +8,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from pdp_lightning import Pruner, compress, has_pattern
+from pdp_lightning._compress.admm import ADMM
 from pdp_lightning.baselines import SparseGPT, Wanda
 
 
@@ -53,12 +56,38 @@ def test_wanda_compares_within_each_output(method, group):
     assert torch.equal(pruned(layer, inputs, method), layer.weight * keep)
 
 
-@pytest.mark.parametrize("kind", [Wanda, SparseGPT])
-class TestEither:
+def test_admm_comes_nearer_to_the_best_of_all_masks_than_sparsegpt():
+    inputs = inputs_of(12)
+    subsets = [inputs[:, list(kept)] for kept in combinations(range(12), 6)]
+    totals = torch.zeros(3).double()
+    for layer in [nn.Linear(12, 1).double() for _ in range(20)]:
+        wanted = inputs @ layer.weight.detach().T
+        fits = [kept @ torch.linalg.lstsq(kept, wanted).solution for kept in subsets]
+        found = [inputs @ pruned(layer, inputs, kind(0.5)).T for kind in (ADMM, SparseGPT)]
+        errors = (torch.stack(fits + found) - wanted).square().sum((1, 2))
+        totals += torch.cat([errors[:-2].amin(0, True), errors[-2:]])
+    best, ours, theirs = totals
+    assert best <= ours < (best + theirs) / 2
+
+
+@pytest.mark.parametrize("kind", [Wanda, SparseGPT, ADMM])
+class TestEach:
     def test_the_count_is_exact(self, kind):
         found = pruned(nn.Linear(150, 7).double(), inputs_of(150), kind(0.61))
         assert (found == 0).sum() == round(0.61 * 1050)
 
+    def test_an_input_that_is_always_zero_goes_first(self, kind):
+        inputs = inputs_of(16) * (torch.arange(16) != 3)
+        assert (pruned(nn.Linear(16, 6).double(), inputs, kind(0.5))[:, 3] == 0).all()
+
+    def test_it_is_no_method_for_a_training(self, kind):
+        model = nn.Linear(4, 4)
+        with pytest.raises(TypeError, match=r"Give it to pdp_lightning\.compress"):
+            Pruner(model, torch.optim.SGD(model.parameters()), kind(0.5), 10)
+
+
+@pytest.mark.parametrize("kind", [Wanda, SparseGPT])
+class TestNOfM:
     def test_a_transposed_layer_gets_the_same_weights(self, kind):
         inputs, layer, turned = inputs_of(16), nn.Linear(16, 6).double(), Conv1D(6, 16).double()
         turned.weight.data, method = layer.weight.detach().T.contiguous(), kind(pattern="2:4")
@@ -72,12 +101,3 @@ class TestEither:
         found = pruned(conv, inputs.view(-1, 2, 2, 8).movedim(-1, 1), method)
         torch.testing.assert_close(found.movedim(1, -1).flatten(1), pruned(layer, inputs, method))
         assert has_pattern(found, "2:4")
-
-    def test_an_input_that_is_always_zero_goes_first(self, kind):
-        inputs = inputs_of(16) * (torch.arange(16) != 3)
-        assert (pruned(nn.Linear(16, 6).double(), inputs, kind(0.5))[:, 3] == 0).all()
-
-    def test_it_is_no_method_for_a_training(self, kind):
-        model = nn.Linear(4, 4)
-        with pytest.raises(TypeError, match=r"Give it to pdp_lightning\.compress"):
-            Pruner(model, torch.optim.SGD(model.parameters()), kind(0.5), 10)
