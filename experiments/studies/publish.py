@@ -74,14 +74,15 @@ def _settings(*studies: Study) -> str:
     headers = ["run", "arguments"]
     rows: dict[tuple[str, str], list[str]] = defaultdict(list)
     for recipe, summary in studies:
-        targets = {result.target for result in summary.results}
+        targets = {result.target for result in summary.results if result.goal == "sparsity"}
         target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
-        headers += [f"{recipe.task}{target}, {summary.metric}", "gap"]
+        beside = "speed-up" if recipe.speedup else "gap"
+        headers += [f"{recipe.task}{target}, {summary.metric}", beside]
         for trial in all_runs(recipe):
             settings = recipe.method_args.get(trial.label, {}) | trial.tuned
             settings.pop("pattern", None)  # It stands in the label.
-            runs, gap = collect([trial]), summary.columns()["gap"]
-            cells = [summary.score(runs), gap(runs)] if runs else ["not run", ""]
+            runs, column = collect([trial]), summary.columns()[beside]
+            cells = [summary.score(runs), column(runs)] if runs else ["not run", ""]
             rows[trial.label, in_words(settings)] += cells
     return _markdown(headers, ([*key, *cells] for key, cells in rows.items()))
 
