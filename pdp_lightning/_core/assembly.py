@@ -35,7 +35,8 @@ class Assembly:
         """A model that is trained already may change the method's defaults."""
         scope = self._scope(given.resolved(), optimizers, members=(), has_plan=self._host.prints)
         changes = given.fine_tuning_changes()
-        if changes and from_first_rank(is_trained(scope.layers), replicated):
+        is_fine_tuning = bool(changes) and from_first_rank(is_trained(scope.layers), replicated)
+        if is_fine_tuning:
             given = given.replaced(**changes)
             if self._host.prints:
                 messages.say_fine_tuning(given.name, changes)
