@@ -28,7 +28,7 @@ class ADMM(OneShot):
     def solve(self, weight: Tensor, observed: Tensor, zeros: int) -> Tensor:
         # With all inputs of one size, a weight's magnitude is what Wanda ranks by.
         norms = observed.diagonal().sqrt()
-        norms = norms.where(norms > 0, 1e-3 * norms.mean() + 1e-12)
+        norms.clamp_min_(1e-3 * norms.mean() + 1e-12)  # Or an idle input could get a huge weight.
         hessian = observed.div_(norms).div_(norms[:, None])
         hessian.diagonal().add_(_DAMPING)
         fit = weight * norms
