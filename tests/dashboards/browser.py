@@ -33,6 +33,7 @@ def opened(path):
 
 def plotted(page, section, key="y"):
     """For each chart of the section, the values of each trace."""
+    page.wait_for_function("() => !pending.size")  # A new chart is drawn once it is seen.
     script = "(plots, key) => plots.map(plot => plot.data.map(trace => trace[key]))"
     return page.eval_on_selector_all(f"#{section} .plot", script, key)
 
