@@ -127,11 +127,12 @@ class _TurnTaker(Profiler):
             if self._batches % self._steps == 0:
                 self._change_turns()
             self._batches += 1
-        self._action_start = time.perf_counter()
+        elif action_name.startswith("[Callback]"):
+            self._hook_start = time.perf_counter()
 
     def stop(self, action_name: str) -> None:
         if action_name.startswith("[Callback]"):
-            self._in_callbacks += time.perf_counter() - self._action_start
+            self._in_callbacks += time.perf_counter() - self._hook_start
 
     def _change_turns(self) -> None:
         if self._batches:
