@@ -1,20 +1,23 @@
 """Compiled formulas against the same formulas in plain torch."""
 
 import copy
+import ctypes
 import math
+import sys
 
 import pytest
 import torch
 from torch import nn
 
-from pdp_lightning import PDP, Method, Pruner
+from pdp_lightning import PDP, Method, PDPCallback, Pruner
 from pdp_lightning._engine import formulas
 from pdp_lightning._weights import fusion, loops, storage
 from pdp_lightning._weights.blocks import Block, Piece
 from pdp_lightning._weights.kernels import HostKernels
 from pdp_lightning.baselines import Magnitude, OptG
+from tests.support.processes import run_apart
 from tests.support.reference import lowest
-from tests.support.training import assert_same, plain
+from tests.support.training import assert_same, fit, plain, zeros
 
 pytestmark = pytest.mark.skipif(not loops.is_available(), reason="no float16 instructions")
 SPECIAL = [0.0, -0.0, 1e-30, -31.0, 45.0, -79.0, 200.0, math.inf, -math.inf, math.nan]
@@ -139,6 +142,39 @@ def test_a_large_model_takes_nine_bytes_a_weight_and_a_small_one_compiles_nothin
         [layer] = pruner.state_dict()["layers"].values()
         assert sum(tensor.element_size() for tensor in layer["tensors"].values()) == size
         assert bool(loops._compiled.cache_info().currsize) == (size == 9)
+
+
+def prune_without_compiling(obstacle):
+    storage.LARGE = 1
+    loops.is_available.cache_clear()
+    if obstacle == "no llvmlite":
+        sys.modules["llvmlite"] = None
+        del sys.modules[loops.__name__], sys.modules["pdp_lightning._weights"].loops
+    elif ctypes.CDLL(None).prctl(65, 1, 0, 0, 0):  # What systemd's MemoryDenyWriteExecute sets.
+        sys.exit(77)
+    assert zeros(fit(PDPCallback(0.8))) == 720
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+@pytest.mark.parametrize("obstacle", ["no llvmlite", "no executable memory"])
+def test_where_compiled_code_cannot_run_the_plain_formulas_do(obstacle):
+    if (codes := run_apart(prune_without_compiling, obstacle)) == [77]:
+        pytest.skip("this kernel cannot deny executable memory")
+    assert codes == [0]
+
+
+def test_the_team_of_threads_keeps_its_size(monkeypatch):
+    def in_parallel(loop, job, team, flags):
+        teams.append(team)
+        loop(job)
+
+    teams = []
+    monkeypatch.setattr(loops, "_torchs_threads", lambda: in_parallel)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    for length in (40_000, 500_000):
+        doubled = fusion.fused(lambda own, flat: flat.copy_(2 * own.weight), [block(length)])
+        doubled(block(length), torch.empty(length))
+    assert teams == [8, 8]
 
 
 def test_float16_follows_float32_when_a_step_changes_too_little_to_be_kept(monkeypatch):

@@ -53,12 +53,12 @@ def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> f
 
 
 def awaited(model: nn.Module, run: Callable[[], object]) -> Callable[[], None]:
-    """A GPU's work goes on after the call that started it."""
-    gpus = {param.device for param in model.parameters() if param.is_cuda}
+    """An accelerator's work goes on after the call that started it."""
+    devices = {param.device for param in model.parameters() if not param.is_cpu}
 
     def finished() -> None:
         run()
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
+        for device in devices:
+            torch.accelerator.synchronize(device)
 
     return finished

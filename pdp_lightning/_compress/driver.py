@@ -37,6 +37,7 @@ from pdp_lightning._methods.pdp import PDP
 from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.spec import Channel
 from pdp_lightning._warn import warn
+from pdp_lightning._weights.adapters import without_adapters
 from pdp_lightning.checks import check_positive, check_steps
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -84,7 +85,9 @@ def compress(
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
-        student, teacher = copy_of(model, {}), models.sharing_weights(model)
+        student = copy_of(model, {})
+        had_adapters = stack.enter_context(without_adapters(student, bool(method.tracing)))
+        teacher = copy_of(student, {}) if had_adapters else models.sharing_weights(model)
         for own in (student, teacher):
             stack.enter_context(models.repeatable(own))
         job = _Job(student, teacher, iter(batches), method, steps, lr, record, resume)

@@ -51,7 +51,7 @@ class Assembly:
     def regroup(self, optimizers: Sequence[Optimizer]) -> None:
         """Go on with the layers that should be in the run now."""
         old, roster = self.engine, self._roster
-        old.show_hard()
+        old.swapper.show_hard()
         if self.keeper:
             self.keeper.update()
         state, survivors = capture(old), roster.survivors(old.storage.layers)

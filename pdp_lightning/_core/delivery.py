@@ -64,7 +64,7 @@ def deliver_model(model: nn.Module, state: State, shards: Shards) -> None:
 def put_hard_weights(weights: dict[str, Any], state: State, engine: Engine) -> None:
     """For a state dict that was taken inside a step, or after an edit. All ranks call this."""
     keys = pruned_keys(weights, state)
-    for layer, part in engine.pruned_weights():
+    for layer, part in engine.by_layer(engine.swapper.pruned):
         whole = engine.shards.whole(part, layer.param.shape)
         for key in keys[layer.name]:
             if is_sharded(weights[key]):

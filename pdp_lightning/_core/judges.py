@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -27,6 +28,11 @@ class Judges:
 def is_half_used(waited: int, patience: int) -> bool:
     """One bad score may be noise. Waiting for the whole patience would let the rule act."""
     return waited >= max(1, patience / 2)
+
+
+def is_training_loss(name: str) -> bool:
+    """A validation's loss may be NaN in a sound run, as when one batch has no labels."""
+    return "loss" in name.lower() and not re.search("val|test", name.lower())
 
 
 class Plateau:

@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from pdp_lightning._core.host import Host
 from pdp_lightning._core.judges import Patience
 from pdp_lightning._core.optimizers import unwrapped
-from pdp_lightning._core.run import Run
+from pdp_lightning._core.run import Look, Run
 from pdp_lightning._core.state import Results
 from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method, check_method
@@ -123,11 +123,8 @@ class Pruner(Results):
     @contextmanager
     def validation(self) -> Iterator[None]:
         """Validate inside this block, for a score that does not dip while the mask is soft."""
-        self._started().begin_validation()
-        try:
+        with self._started().looking(Look.VALIDATION):
             yield
-        finally:
-            self._run.end_validation()
 
     def note_score(self, score: SupportsFloat) -> bool:
         """Count a validation score. Returns whether it is the best of a finished mask so far."""

@@ -154,8 +154,9 @@ class Roster:
         return dict.fromkeys(unused, NO_GRADIENT) | idle_reasons(layers, optimizers)
 
     def _custom_layers(self) -> list[Layer]:
-        skipped = self.inventory.skipped
-        return [x for x in self.inventory.matrices if is_custom(x) and skipped.get(x) != EXCLUDED]
+        """An embedding's adapter is multiplied like a matrix, but merges into a dense table."""
+        custom = (x for x in self.inventory.matrices if is_custom(x) and not x.wrapper)
+        return [layer for layer in custom if self.inventory.skipped.get(layer) != EXCLUDED]
 
     def _take_inventory(self, strict: bool) -> None:
         method = self._method

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,11 +27,22 @@ from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
 from pdp_lightning._weights.adapters import Adapters
 from pdp_lightning._weights.blocks import Block
-from pdp_lightning._weights.shards import from_first_rank, is_sharded, local, reshard
+from pdp_lightning._weights.shards import from_first_rank, is_sharded, reshard
+
+
+class Look(Enum):
+    """What the model shows to code that is no part of a step."""
+
+    HARD = auto()
+    VALIDATION = auto()
+    """The weights whose score tells how the run is going."""
 
 
 class Run(stored.Results):
-    """`begin` or `resume` it. A step is `before_forward`, `before_step`, `after_step`."""
+    """`begin` or `resume` it. A step is `before_forward`, `before_step`, `after_step`.
+
+    A `look` may come at any moment, any number of times, and never changes where the run ends.
+    """
 
     def __init__(
         self, model: nn.Module, optimizers: Sequence[Optimizer], method: Method, host: Host
@@ -40,14 +53,13 @@ class Run(stored.Results):
         self._reshard()
         self.replicated = host.replicated or self._sharded
         self.roster = Roster(model, self.method, self.replicated)
-        self._adapters = Adapters(model, self.replicated)
+        self._adapters = Adapters(self.replicated)
         self.pace = self._new_pace()
         self._assembly = Assembly(self.roster, self._adapters, self.pace, host)
         self.is_started = self.is_training = self.has_recorded_step = self._is_judged = False
         self.converted: list[Block] | None = None
         """The blocks that the optimizer is about to step."""
-        self._is_ahead = False
-        """Whether the model holds the next step's weights already."""
+        self._look: Look | None = None
 
     @property
     def engine(self) -> Engine:
@@ -66,6 +78,7 @@ class Run(stored.Results):
         warnings.warn_of_adapters(self.engine, self.roster)
 
     def resume(self, state: State) -> None:
+        self.look(None)
         state = stored.migrated(state)
         self.method, self._left_out = stored.resumed_method(self._given, state)
         self.roster.restore(state)
@@ -93,23 +106,25 @@ class Run(stored.Results):
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         """In place of those that the run has had."""
+        self.look(None)
         self.optimizers = checked_optimizers(optimizers)
         self._reshard()
         self._regroup()
 
     def before_forward(self) -> None:
+        self.look(None)
         self._reshard()
         self.check_for_stall()
         if self.roster.has_changed(self.optimizers):
             self._regroup()
-        if not self._is_ahead:
-            self.engine.show_effective()
+        self.engine.show_effective()
         self._adapters.lend(self.optimizers)
         self.roster.watch()
-        self.is_training, self.converted, self._is_ahead = True, None, False
+        self.is_training, self.converted = True, None
 
     def before_step(self, optimizer: Optimizer, scale: float | None) -> None:
         """`scale` is what a `GradScaler` has left the gradients multiplied by."""
+        self.look(None)
         self._adapters.share_gradients(optimizer, scale)
         self.roster.note_gradients()
         if will_step := scale is None or not has_overflowed(optimizer, self.engine.shards):
@@ -118,21 +133,21 @@ class Run(stored.Results):
 
     def between_optimizers(self) -> None:
         """The mask waits: moving it would change weights that a live graph still refers to."""
+        self.look(None)
         self._adapters.close()
         self.engine.swapper.show(View.EFFECTIVE, self.converted or [])
         self._adapters.lend(self.optimizers)
         self.converted = None
 
-    def after_step(self, position: int, time_left: float | None = None, seen: bool = True) -> None:
-        """Without `seen`, nothing reads the model before the next `before_forward` or `rest`."""
+    def after_step(self, position: int, time_left: float | None = None) -> None:
+        self.look(None)
         engine, roster, was_settled = self.engine, self.roster, self.is_settled
         self._reshard()
         self._adapters.close()
         self._bypass.hold()
         self.pace.advance(position, time_left)
         self._assembly.follow_pace()
-        self._is_ahead = not (seen or self._sharded or self._adapters.has_layers)
-        engine.advance(position, View.EFFECTIVE if self._is_ahead else View.HARD)
+        engine.advance(position)
         self.is_training = False
         if roster.on_trial:
             if roster.end_trial(engine.layers):
@@ -146,16 +161,41 @@ class Run(stored.Results):
             self.keeper.save()
 
     def rest(self) -> None:
-        """Show the hard-pruned weights, in the middle of a step or after one that was skipped."""
+        """End a batch that no optimizer step has followed."""
+        self.look(None)
         self._reshard()
         self._adapters.close()
-        self.engine.show_hard()
-        self.is_training = self._is_ahead = False
+        self.engine.swapper.show_hard()
+        self.is_training = False
 
-    def catch_up(self) -> None:
-        """Something may read the model after all."""
-        if self._is_ahead:
-            self.rest()
+    def look(self, look: Look | None) -> None:
+        """Show these weights until the next call. None goes back to what training had."""
+        if look is self._look and look is not Look.HARD:
+            return
+        swapper, self._look = self.engine.swapper, Look.HARD  # So that it can be left halfway.
+        self._reshard()
+        swapper.put_back()
+        if look is None:
+            swapper.resume()
+            self._adapters.resume()
+        elif self.is_training:
+            self._adapters.pause()
+            swapper.pause()
+        if look is Look.VALIDATION:
+            if self.host.soft_validation and self.method.is_soft and not self.is_settled:
+                swapper.preview()
+            else:
+                self._mask_edits(undoable=True)
+        self._look = look
+
+    @contextmanager
+    def looking(self, look: Look) -> Iterator[None]:
+        before = self._look
+        try:
+            self.look(look)
+            yield
+        finally:
+            self.look(before if self._look else None)
 
     @property
     def is_settled(self) -> bool:
@@ -207,40 +247,34 @@ class Run(stored.Results):
         self.pace.measure_epoch(steps)
         self._assembly.follow_pace()
 
-    def begin_validation(self) -> None:
-        """Until `end_validation`, the model holds the weights whose score tells how it is going."""
+    def mask_swapped_weights(self) -> None:
         self.rest()
-        if self.host.soft_validation and self.method.is_soft and not self.is_settled:
-            self.engine.swapper.preview()
-        else:
-            self.mask_swapped_weights(undoable=True)
-
-    def end_validation(self) -> None:
-        self._reshard()
-        self.engine.swapper.put_back()
-
-    def mask_swapped_weights(self, undoable: bool) -> None:
-        """An average needs the mask. The best epoch's weights, restored, have one of their own."""
-        self.rest()
-        self._bypass.hold()
-        if not self.engine.is_pruned():
-            self.engine.swapper.mask_edits(refill=self.host.averages, undoable=undoable)
+        self._mask_edits(undoable=False)
 
     def deliver(self, weights: dict[str, Any]) -> None:
         """Make sure that a state dict of the model, taken at any moment, is hard-pruned."""
-        state = capture(self.engine)
-        if not self.engine.swapper.at_rest:
-            delivery.put_hard_weights(weights, state, self.engine)
+        state = self._captured()
+        if not self.is_at_rest:
+            self.put_hard_weights(weights, state)
         elif replacements := delivery.pruned_again(weights, state, self.engine.shards):
             weights.update(replacements)
             delivery.warn_of_replacement("a state dict")
+
+    @property
+    def is_at_rest(self) -> bool:
+        """Whether the model holds the hard-pruned weights, or what the user has made of them."""
+        return self.engine.swapper.at_rest
+
+    def put_hard_weights(self, weights: dict[str, Any], state: State) -> None:
+        delivery.put_hard_weights(weights, state, self.engine)
+        self._adapters.put_zeros(weights)
 
     def finish(self) -> None:
         """Leave the model hard-pruned, complete the flip record, and warn of a missed target."""
         self._recover()
         engine = self.engine
         if self.host.averages:
-            self.mask_swapped_weights(undoable=False)
+            self.mask_swapped_weights()
         delivery.deliver_model(self.model, capture(engine), engine.shards)
         zeros = engine.storage.zeros()  # All ranks count, and one prints.
         if self.host.prints:
@@ -252,6 +286,7 @@ class Run(stored.Results):
 
     def abort(self) -> None:
         """After an exception. Talks to no other rank."""
+        self.look(None)
         self.is_training = True  # It may have come from inside the engine.
         self._recover()
         if self.keeper:
@@ -261,15 +296,13 @@ class Run(stored.Results):
 
     def metrics(self, by_layer: bool = True) -> dict[str, float]:
         """The `pruning/*` series. Flips are those since the last call."""
-        self.catch_up()
-        return measure(self.engine, self.roster.inventory.size, by_layer)
+        with self.looking(Look.HARD):
+            return measure(self.engine, self.roster.inventory.size, by_layer)
 
     def effective_weights(self) -> dict[str, Tensor]:
         """The weights as training would see them now, on the host."""
-        self.engine.swapper.preview()
-        weights = {x.name: local(x.param).cpu().clone() for x in self.engine.storage.layers}
-        self.engine.swapper.put_back()
-        return weights
+        found = self.engine.by_layer(self.engine.formulas.effective)
+        return {layer.name: weight.cpu() for layer, weight in found}
 
     def state_dict(self) -> State:
         """Like a module's, it refers to live tensors. Under FSDP2 they are this rank's rows."""
@@ -281,11 +314,11 @@ class Run(stored.Results):
         """Go on from `state`, whose weights are put into the model."""
         self.resume(state)
         self.engine.swapper.invalidate()
-        self.engine.show_hard()
+        self.engine.swapper.show_hard()
 
     def state(self) -> State:
         """Unlike `state_dict`, this talks to no other rank."""
-        state = capture(self.engine) | {"roster": self.roster.state(), "pace": self.pace.state()}
+        state = self._captured() | {"roster": self.roster.state(), "pace": self.pace.state()}
         state |= {"is_judged": self._is_judged, "adapters": self._adapters.state()}
         if self.keeper:
             state["record"] = self.keeper.recorder.state()
@@ -295,6 +328,16 @@ class Run(stored.Results):
 
     def _state(self) -> State:
         return self.state()
+
+    def _captured(self) -> State:
+        self._adapters.merge_again()
+        return capture(self.engine)
+
+    def _mask_edits(self, undoable: bool) -> None:
+        """An average needs the mask. The best epoch's weights, restored, have one of their own."""
+        self._bypass.hold()
+        if not self.engine.is_pruned():
+            self.engine.swapper.mask_edits(refill=self.host.averages, undoable=undoable)
 
     def _new_pace(self) -> Pace:
         host, phases = self.host, self.method.phases()
@@ -310,19 +353,19 @@ class Run(stored.Results):
             messages.print_plan(self.engine, self.roster, self.pace, self.host.soft_validation)
 
     def _regroup(self) -> None:
-        self._is_ahead = False
         self._assembly.regroup(self.optimizers)
 
     def _recover(self) -> None:
         """Leave a step or a validation that was cut short."""
+        self.look(None)
         self._reshard()
         self._adapters.close()
         self._bypass.hold()
         self.roster.stop_watching()
-        self.engine.swapper.put_back()
-        if self.is_training or self._is_ahead:
+        if self.is_training:
             self.engine.recover()
-        self.is_training = self._is_ahead = False
+        self.is_training = False
+        self._adapters.leave_device()
 
     def _reshard(self) -> None:
         if self._sharded:

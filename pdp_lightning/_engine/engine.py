@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -91,10 +91,6 @@ class Engine:
             self.swapper.absorb_edits(batch)
             self.swapper.show(View.EFFECTIVE, batch)
 
-    def show_hard(self) -> None:
-        self.swapper.absorb_edits(self.swapper.holding(View.EFFECTIVE))
-        self.swapper.show(View.HARD, self.storage.blocks)
-
     def backward(self, optimizer: Optimizer, grad_scale: float) -> list[Block]:
         """Apply the chain rule, and give the optimizer the stored weights. Returns its blocks."""
         blocks = self.storage.blocks
@@ -106,8 +102,8 @@ class Engine:
             self.swapper.hand_over(blocks, convert)
         return blocks
 
-    def advance(self, position: int, view: View) -> None:
-        """After an optimizer step: recompute the thresholds, count the flips, and show `view`."""
+    def advance(self, position: int) -> None:
+        """After an optimizer step: recompute the thresholds, count the flips, and mask."""
         self.swapper.absorb_edits(self.storage.blocks)
         self.swapper.invalidate()
         self.formulas.adopt_numbers()
@@ -121,13 +117,13 @@ class Engine:
             denormals.flush(self.storage, self.optimizers)
         ramp_ended = self.position >= self.plan.ramp_end and self.fraction < 1
         is_due = self.method.is_due(previous, self.position, self.plan, self.clock)
-        self._refresh(ramp_ended or is_due, view)
+        self._refresh(ramp_ended or is_due)
 
     def recover(self) -> None:
         """After an exception: one whole mask, applied. Talks to no other rank."""
         self.swapper.invalidate()
         if self._committing is not None:
-            self._apply(*self._committing, Shards(), View.HARD)
+            self._apply(*self._committing, Shards())
         self.swapper.show(View.HARD, self.storage.blocks)
 
     def is_pruned(self) -> bool:
@@ -140,11 +136,11 @@ class Engine:
         recent, self.flips_taken = totals - self.flips_taken, totals
         return recent
 
-    def pruned_weights(self) -> Iterator[tuple[Layer, Tensor]]:
-        """This rank's hard-pruned weights, for when the parameters hold something else."""
+    def by_layer(self, weights: Callable[[Block], Tensor]) -> Iterator[tuple[Layer, Tensor]]:
+        """This rank's part of each layer, for when the parameters hold something else."""
         parts = [[tensors["weight"][:0]] for tensors in self.storage.tensors]
         for block in self.storage.blocks:
-            values = block.split(self.swapper.pruned(block))
+            values = block.split(weights(block).to(block.weight.dtype))
             for piece, part in zip(block.pieces, values, strict=True):
                 parts[piece.layer].append(part)
         return zip(self.storage.layers, map(torch.cat, parts), strict=True)
@@ -179,7 +175,7 @@ class Engine:
         if self.shards.total(np.array([broken])).any():
             raise diverged()
 
-    def _refresh(self, due: bool, view: View = View.HARD) -> None:
+    def _refresh(self, due: bool) -> None:
         method, chooser = self.method, self.chooser
         if method.allocation == "global_once" and self.position >= self.plan.ramp_start:
             chooser.fix_ratios()
@@ -190,7 +186,7 @@ class Engine:
             if method.reads_cut:
                 chooser.measure(self.fraction)
             self.prepare()
-            self.swapper.show(view, self.storage.blocks)
+            self.swapper.show(View.HARD, self.storage.blocks)
             return
         chooser.measure(fraction)
         if isinstance(method, LayerLearner) and not method.targeted:
@@ -198,9 +194,9 @@ class Engine:
         else:
             choice = chooser.choose(fraction)
         self._committing = choice, fraction
-        self._apply(choice, fraction, self.shards, view)
+        self._apply(choice, fraction, self.shards)
 
-    def _apply(self, choice: Choice, fraction: float, shards: Shards, view: View) -> None:
+    def _apply(self, choice: Choice, fraction: float, shards: Shards) -> None:
         """Make `choice` the mask. Running it again after an interruption does no harm."""
         storage, kernels, flipped = self.storage, self.storage.kernels, []
         self.thresholds = choice.thresholds
@@ -212,7 +208,7 @@ class Engine:
                 flipped.append(kernels.flip(block, places, self.on_flips))
             else:
                 flipped.append(kernels.commit(block, choice.keep_of(block), self.on_flips))
-            self.swapper.show(view, [block])
+            self.swapper.show(View.HARD, [block])
         flips = shards.total(storage.per_matrix(flipped))
         if (pruned := choice.pruned) is None:
             kept = [kernels.count(block, block.keep) for block in storage.matrix_blocks]

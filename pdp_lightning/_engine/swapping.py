@@ -33,6 +33,8 @@ class Swapper:
         self._fingerprints: dict[Block, object] = {}
         self._set_aside: dict[Block, Tensor | None] = {}
         """What the parameters held before a validation. None stands for the hard weights."""
+        self._paused: dict[Block, View] = {}
+        """What they held when a step was paused."""
 
     @property
     def at_rest(self) -> bool:
@@ -75,6 +77,26 @@ class Swapper:
         for block in self.current:
             self.take_back(block)
             self.current[block] = View.STALE
+
+    def pause(self) -> None:
+        """In the middle of a step: show the hard weights until `resume`."""
+        self._paused = self._paused or dict(self.current)
+        self.show_hard()
+
+    def resume(self) -> None:
+        self.absorb_edits(self._paused)
+        for block, view in self._paused.items():
+            if view is not View.STORED:
+                self.show(view, [block])
+            elif self.current[block] is not view:
+                self.current[block] = View.STALE
+                self.storage.restore(block)
+                self.current[block] = view
+        self._paused = {}
+
+    def show_hard(self) -> None:
+        self.absorb_edits(self.holding(View.EFFECTIVE))
+        self.show(View.HARD, self.storage.blocks)
 
     def absorb_edits(self, blocks: Iterable[Block]) -> None:
         """Carry what the user's code wrote into the parameters over to the stored weights."""
@@ -120,7 +142,7 @@ class Swapper:
         """The hard-pruned weights, with any edits at rest, whatever the parameters hold."""
         if self.current[block] is View.HARD and block not in self._set_aside:
             return self.storage.read(block).where(block.keep, 0)
-        return self.formulas.delivered(block).to(block.weight.dtype)
+        return self.formulas.delivered(block)
 
     def edited(self, blocks: Iterable[Block]) -> list[Block]:
         """The blocks whose parameters may differ from what was last written to them.

@@ -19,9 +19,9 @@ from torch.optim import Optimizer
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
 from pdp_lightning._core.host import Host
-from pdp_lightning._core.judges import Judges, Plateau, is_half_used
+from pdp_lightning._core.judges import Judges, Plateau, is_half_used, is_training_loss
 from pdp_lightning._core.optimizers import unwrapped
-from pdp_lightning._core.run import Run
+from pdp_lightning._core.run import Look, Run
 from pdp_lightning._engine.state import State
 from pdp_lightning._flips.wandb_media import wandb_media
 from pdp_lightning._methods.method import Method, check_method
@@ -147,16 +147,14 @@ class _Training:
         return loss
 
     def _evaluate(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.run.begin_validation()
-        metrics = original(*args, **kwargs)
-        self.run.end_validation()
-        return metrics
+        with self.run.looking(Look.VALIDATION):  # It calls itself for each of several data sets.
+            return original(*args, **kwargs)
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         def deliver(model: object, weights: dict[str, Any], *_: object) -> None:
             self.run.deliver(weights)
 
-        with self.run.model.register_state_dict_post_hook(deliver):
+        with self.run.looking(Look.HARD), self.run.model.register_state_dict_post_hook(deliver):
             original(*args, **kwargs)
 
     def _call_event(
@@ -176,7 +174,7 @@ class _Training:
             run.after_step(state.global_step + 1)
             run.release_judges()
         elif event == "on_evaluate":
-            run.end_validation()
+            run.look(Look.HARD)
         elif event == "on_log" and ("loss" in logs or "train_loss" in logs):
             self._add_metrics(logs)
         has_no_data = event == "on_epoch_end" and control.should_training_stop
@@ -190,7 +188,7 @@ class _Training:
     def _heed_stops(self, control: Any, event: str) -> None:
         run, state, args = self.run, self._trainer.state, self._trainer.args
         wants_landing, self._callback.wants_landing = self._callback.wants_landing, False
-        if not run.is_settled and _have_diverged(state.log_history[-2:]):
+        if not run.is_settled and self._judges.have_diverged():
             # Its patience rules are held, and would take this for one more bad score.
             control.should_training_stop |= event == "on_evaluate" and self._judges.can_stop
             if control.should_training_stop:
@@ -255,6 +253,14 @@ class _Judges(Judges):
     def have_run_out(self) -> bool:
         return any(waited >= patience for waited, patience in self._counts())
 
+    def have_diverged(self) -> bool:
+        watched = (self._trainer.args.metric_for_best_model or "").removeprefix("eval_")
+        return any(
+            (is_training_loss(name) or name == f"eval_{watched}") and not math.isfinite(value)
+            for row in self._trainer.state.log_history[-2:]
+            for name, value in row.items()
+        )
+
     def hold(self) -> None:
         """Without a best score, `EarlyStoppingCallback` starts to count anew."""
         state = self._trainer.state
@@ -289,10 +295,6 @@ def _check(trainer: Any) -> None:
         )
     if sum(isinstance(x, PruningCallback) for x in trainer.callback_handler.callbacks) > 1:
         raise ValueError("A Trainer takes one pruning callback, and this one has several.")
-
-
-def _have_diverged(logs: list[dict[str, Any]]) -> bool:
-    return any("loss" in name and not math.isfinite(x) for row in logs for name, x in row.items())
 
 
 def _steps_per_epoch(loader: Any, args: Any) -> int | None:

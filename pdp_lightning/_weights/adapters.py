@@ -1,20 +1,20 @@
 """LoRA: the merged weight W + sBA is what is pruned.
 
 The base layer holds the merged weight and B holds zeros, so the engine sees an ordinary layer, and
-merging changes nothing. B is in its place only while the optimizer steps.
+merging changes nothing. B is in its place only while the optimizer steps. peft_layers.py
+tells PEFT that the merged weight is the adapter's.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
@@ -24,19 +24,21 @@ from pdp_lightning._weights.layers import (
     Layer,
     has_matrix,
     is_conv1d,
-    plain_name,
+    take_inventory,
 )
 from pdp_lightning._weights.shards import is_sharded
-from pdp_lightning.files import write_atomically
 
 
 class _Merged:
     def __init__(self, layer: Layer, holds_zeros: bool) -> None:
+        from pdp_lightning._weights.peft_layers import MergedWeight  # It imports peft.
+
         self.wrapper: Any = layer.wrapper
         [name] = layer.adapters
-        self.base, self._name = layer.param, name
+        self.base, self._name, self._holds_zeros = layer.param, name, holds_zeros
         self.down, self.up = self.wrapper.lora_A[name].weight, self.wrapper.lora_B[name].weight
         self.frozen, self.own_up = self.base.data.clone(), self.up.data.clone()
+        self.marker = MergedWeight.of(self.wrapper, name, self.frozen)
         merged = self._merged()
         self.base.data.copy_(merged.masked_fill(self.frozen == 0, 0) if holds_zeros else merged)
         self.up.data.zero_()
@@ -52,9 +54,10 @@ class _Merged:
 
     def open(self) -> None:
         self.up.data.copy_(self.own_up)
-        self.frozen += self.base.data - self._merged()  # The user's edits, if any.
+        edits = self.base.data - self._merged()
+        self.frozen += edits.masked_fill_(self.frozen == 0, 0) if self._holds_zeros else edits
 
-    def close(self) -> None:
+    def merge(self) -> None:
         self.own_up.copy_(self.up.data)
         self.base.data.copy_(self._merged())
 
@@ -74,32 +77,33 @@ class _Merged:
 class Adapters:
     """A step is `lend`, the backward pass, `share_gradients`, `open`, the optimizer, `close`."""
 
-    def __init__(self, model: nn.Module, replicated: bool) -> None:
-        self._model, self._replicated = model, replicated
+    def __init__(self, replicated: bool) -> None:
+        self._replicated = replicated
         self._layers: dict[str, _Merged] = {}
         self._open: list[_Merged] = []
+        self._paused: list[_Merged] = []
         self._loans = ExitStack()
 
     def follow(self, layers: Iterable[Layer], holds_zeros: bool) -> None:
         """Merge those that are new."""
         known = {id(own.base) for own in self._layers.values()}
-        if new := [layer for layer in layers if layer.adapters and id(layer.param) not in known]:
-            self._layers |= {layer.name: _Merged(layer, holds_zeros) for layer in new}
-            holder: Any = next(filter(_saves_adapters, self._model.modules()), None)
-            if holder is not None:
-                holder.save_pretrained = partial(_save_with_merged_weights, holder)
+        new = [layer for layer in layers if layer.adapters and id(layer.param) not in known]
+        self._layers |= {layer.name: _Merged(layer, holds_zeros) for layer in new}
 
     def lend(self, optimizers: Sequence[Optimizer]) -> None:
         """The bases join B's group, so that `zero_grad` and a `GradScaler` reach them."""
         self._loans.close()
         for optimizer in optimizers if self._layers else ():
             members = {id(param) for group in optimizer.param_groups for param in group["params"]}
+            forget = partial(_without_loans, [len(x["params"]) for x in optimizer.param_groups])
+            self._loans.enter_context(optimizer.register_state_dict_post_hook(forget, prepend=True))
             for own, params in self._stepped_by(optimizer):
                 self._loans.callback(own.base.requires_grad_, False)
-                self._loans.enter_context(own.wrapper.register_forward_pre_hook(_check_enabled))
                 if id(own.base.requires_grad_()) not in members:
                     params.append(own.base)
                     self._loans.callback(params.pop)
+                if own.base.dtype == torch.float16:
+                    self._loans.enter_context(own.base.register_post_accumulate_grad_hook(_widen))
 
     def share_gradients(self, optimizer: Optimizer, scale: float | None) -> None:
         """DDP does not know of the bases, which were frozen when it wrapped the model."""
@@ -112,6 +116,8 @@ class Adapters:
             if own.up.grad is not None:  # Some rank has used it.
                 if own.base.grad is None:
                     own.base.grad = torch.zeros_like(own.base)
+                    if own.base.dtype == torch.float16:
+                        _widen(own.base)
                 dist.all_reduce(own.base.grad.div_(dist.get_world_size()))
 
     def open(self, optimizer: Optimizer, will_step: bool) -> None:
@@ -126,13 +132,38 @@ class Adapters:
 
     def close(self) -> None:
         self._loans.close()
-        while self._open:
-            self._open[-1].close()
-            self._open.pop().up.data.zero_()
+        self.pause()
+        self._paused = []
 
-    @property
-    def has_layers(self) -> bool:
-        return bool(self._layers)
+    def pause(self) -> None:
+        """Take B out of its place until `resume`."""
+        while self._open:
+            self._open[-1].merge()
+            self._paused.append(self._open.pop())
+            self._paused[-1].up.data.zero_()
+
+    def resume(self) -> None:
+        while self._paused:
+            self._paused[-1].up.data.copy_(self._paused[-1].own_up)
+            self._open.append(self._paused.pop())
+
+    def merge_again(self) -> None:
+        """The optimizer may have stepped since `open`."""
+        for own in self._open:
+            own.merge()
+
+    def put_zeros(self, weights: dict[str, Any]) -> None:
+        """In place of B, in a state dict that was taken while it was in its place."""
+        if places := {own.up.data_ptr() for own in self._open}:
+            for key, value in weights.items():
+                if isinstance(value, Tensor) and value.data_ptr() in places:
+                    weights[key] = torch.zeros_like(value)
+
+    def leave_device(self) -> None:
+        """The original weights outlive the run, and `model.cpu()` does not know of them."""
+        for own in self._layers.values():
+            if own.marker.original is not None:
+                own.marker.original = own.marker.original.cpu()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         return {name: {"W": own.frozen, "B": own.own_up} for name, own in self._layers.items()}
@@ -150,9 +181,28 @@ class Adapters:
         return [(own, lists[id(own.up)]) for own in training if id(own.up) in lists]
 
 
-def check_adapters(inventory: Inventory, needs_trace: bool) -> None:
-    for layer, reason in inventory.skipped.items():
-        if reason != ADAPTER or not layer.param.requires_grad:
+@contextmanager
+def without_adapters(model: nn.Module, needs_trace: bool) -> Iterator[bool]:
+    """Merge for good, and take PEFT's layers out of the model meanwhile. Yields if it has any."""
+    inventory = take_inventory(model, merges=True)
+    check_adapters(inventory, needs_trace, frozen_too=True)
+    wrappers = {layer.wrapper: layer for layer in inventory.candidates if layer.adapters}
+    for layer in wrappers.values():
+        _Merged(layer, holds_zeros=False).marker.original = None
+    with ExitStack() as undo:
+        for parent in list(model.modules()):
+            for name, child in list(parent.named_children()):
+                if child in wrappers:
+                    undo.callback(setattr, parent, name, child)
+                    setattr(parent, name, child.base_layer)
+        yield bool(wrappers)
+
+
+def check_adapters(inventory: Inventory, needs_trace: bool, frozen_too: bool = False) -> None:
+    adapters = [layer for layer, reason in inventory.skipped.items() if reason == ADAPTER]
+    bases = Counter(id(getattr(x.base_layer, "weight", x)) for x in {x.wrapper for x in adapters})
+    for layer in adapters:
+        if not (layer.param.requires_grad or frozen_too):
             continue
         wrapper: Any = layer.wrapper
         kind, weight = type(wrapper.base_layer), getattr(wrapper.base_layer, "weight", None)
@@ -166,6 +216,8 @@ def check_adapters(inventory: Inventory, needs_trace: bool) -> None:
             problem = "it is a variant of LoRA, such as DoRA"
         elif len(layer.adapters) > 1:
             problem = "several adapters are active"
+        elif bases[id(weight)] > 1:
+            problem = "layers with other adapters share it, as under layer_replication"
         elif needs_trace:
             problem = "channels, heads and macs= are counted without adapters"
         else:
@@ -177,32 +229,11 @@ def check_adapters(inventory: Inventory, needs_trace: bool) -> None:
         )
 
 
-def _check_enabled(wrapper: Any, _: object) -> None:
-    if wrapper.disable_adapters:
-        raise RuntimeError(
-            "disable_adapter() cannot give the original model while it is pruned, as its weights "
-            "hold the merged ones. Keep a copy of the original model as the reference."
-        )
+def _widen(param: Any) -> None:
+    """A GradScaler refuses to unscale float16, whose small numbers would vanish."""
+    param.grad.data = param.grad.data.float()
 
 
-def _saves_adapters(module: nn.Module) -> bool:
-    return hasattr(module, "peft_config") and hasattr(type(module), "save_pretrained")
-
-
-def _save_with_merged_weights(model: Any, save_directory: Any, **options: Any) -> None:
-    """An adapter's file alone would hold only B's zeros. PEFT loads any weight that it finds."""
-    options.pop("safe_serialization", None)
-    type(model).save_pretrained(model, save_directory, **options)
-    given = options.get("state_dict") or model.state_dict()
-    weights = {_tail(key): x for key, x in given.items()}
-    folders = [Path(save_directory, name) for name in ("", *model.peft_config)]
-    for file in filter(Path.exists, (x / "adapter_model.safetensors" for x in folders)):
-        saved = load_file(file)
-        merged = [key for key, x in saved.items() if key.endswith("lora_B.weight") and not x.any()]
-        bases = [key.replace(".lora_B.", ".base_layer.") for key in merged]
-        saved |= {key: weights[_tail(key)].cpu().clone() for key in bases}
-        write_atomically(file, save(saved, {"format": "pt"}))
-
-
-def _tail(key: str) -> str:
-    return plain_name(key).removeprefix("base_model.model.")
+def _without_loans(sizes: list[int], _: Optimizer, state: dict[str, Any]) -> None:
+    for group, size in zip(state["param_groups"], sizes, strict=False):
+        del group["params"][size:]

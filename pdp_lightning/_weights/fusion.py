@@ -35,7 +35,10 @@ def can_fuse(storage: Storage) -> bool:
     """It depends on nothing that changes in a run, as the two ways round differently."""
     is_plain = all(block.weight.dtype == torch.float32 for block in storage.blocks)
     on_host = storage.kernels.device.type == "cpu" and bool(storage.blocks)
-    return storage.is_large and is_plain and on_host and _loops().is_available()
+    try:
+        return storage.is_large and is_plain and on_host and _loops().is_available()
+    except (ImportError, OSError):  # LLVM does not load, or its code may not run.
+        return False
 
 
 def _loops() -> Any:

@@ -125,7 +125,12 @@ OPERATIONS: dict[str, Callable[..., _Lanes]] = {
 
 @cache
 def is_available() -> bool:
-    """Older processors have no instructions for float16."""
+    """Older processors have no instructions for float16.
+
+    Raises:
+        OSError: If the process may not run code that it has written.
+    """
+    binding.check_jit_execution()
     return "+f16c" in _features() or binding.get_process_triple().startswith(("aarch64", "arm64"))
 
 
@@ -133,8 +138,9 @@ def run(program: Program, numbers: Tensor, arrays: Sequence[Tensor], length: int
     """An array of one entry holds for all."""
     loop = _compiled(program, tuple(array.numel() != length for array in arrays))[0]
     job = (ctypes.c_int64 * (len(arrays) + 3))(0, length, *map(Tensor.data_ptr, (numbers, *arrays)))
-    if in_parallel := _torchs_threads():
-        in_parallel(loop, job, min(torch.get_num_threads(), 1 + length // _CHUNK), 0)
+    if length > _CHUNK and (in_parallel := _torchs_threads()):
+        # libgomp ends the threads that a smaller team leaves out, and starts them again.
+        in_parallel(loop, job, torch.get_num_threads(), 0)
     else:
         loop(job)
 

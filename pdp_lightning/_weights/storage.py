@@ -107,16 +107,16 @@ class Storage:
         return flat
 
     def read_gradient(self, block: Block) -> Tensor:
-        return self._gather(block, self._grads(block))
+        return self._gather(block, self._grads(block)).flat
 
     @contextmanager
     def gradient(self, block: Block) -> Iterator[Tensor]:
         """The block's gradient, flat, to change in place. Zeros stand in for a missing one."""
         parts = self._grads(block)
-        yield self._gather(block, parts)
-        if _as_flat(parts) is None:
+        yield (buffer := self._gather(block, parts)).flat
+        if buffer.parts is not parts:
             with torch.no_grad():
-                torch._foreach_copy_(parts, self._staging[block].parts)
+                torch._foreach_copy_(parts, buffer.parts)
 
     def gradient_rms(self, blocks: Sequence[Block]) -> Tensor:
         """The root mean square of these blocks' gradients, over all ranks."""
@@ -136,12 +136,14 @@ class Storage:
         torch._foreach_copy_(self._window(block).parts, self._stored[block].parts)
 
     @torch.no_grad()
-    def _gather(self, block: Block, parts: list[Tensor]) -> Tensor:
+    def _gather(self, block: Block, parts: list[Tensor]) -> _Buffer:
         if (flat := _as_flat(parts)) is not None:
-            return flat
-        flat, views = self._staging[block]
-        torch._foreach_copy_(views, parts)
-        return flat
+            return _Buffer(flat, parts)
+        buffer = self._staging[block]
+        if block.weight.dtype == torch.half and any(x.dtype != torch.half for x in parts):
+            buffer = _Buffer(flat := buffer.flat.float(), block.split(flat))  # As under LoRA.
+        torch._foreach_copy_(buffer.parts, parts)
+        return buffer
 
     def _grads(self, block: Block) -> list[Tensor]:
         grads = [param.grad for param in self._params[block]]

@@ -12,8 +12,10 @@ from torch import nn
 from torch.func import functional_call
 from torch.utils.data import DataLoader
 
-from pdp_lightning import PDP, PDPCallback, Pruner, has_pattern
+from pdp_lightning import PDP, PDPCallback, Pruner, compress, has_pattern
+from pdp_lightning.baselines import SparseGPT, Wanda
 from pdp_lightning.hf import PruningCallback
+from tests.contract.test_precision import with_scaler
 from tests.hosts import test_hugging_face as hugging_face
 from tests.released.test_checkpoints import SECOND
 from tests.support import reference
@@ -28,6 +30,7 @@ from tests.support.training import (
     load,
     loader,
     mlp,
+    on,
     sgd,
     timed,
     train,
@@ -188,11 +191,157 @@ def test_it_warns_if_most_layers_have_no_adapter():
         train(PDPCallback(0.8), Net(lambda: adapted(target_modules=["4"])))
 
 
-def test_the_original_model_is_no_reference_during_a_step():
-    model = lora_net()
-    Pruner(model, model.configure_optimizers(), PDP(0.8), 8).before_forward()
-    with model.net.disable_adapter(), pytest.raises(RuntimeError, match="Keep a copy"):
+def original():
+    return Net().double().net
+
+
+def trained():
+    return train(PDPCallback(0.8), lora_net(), loader(dtype=torch.float64)).net
+
+
+@pytest.mark.parametrize("name", ["default", "renamed"])
+def test_pefts_own_state_dict_holds_the_training(name):
+    fresh = peft.get_peft_model(original(), adapted().peft_config["default"], adapter_name=name)
+    saved = peft.get_peft_model_state_dict(model := trained())
+    assert not peft.set_peft_model_state_dict(fresh, saved, name).unexpected_keys
+    assert zeros(merged(fresh)) == 720
+    assert torch.equal(fresh(INPUTS), model(INPUTS))
+
+
+def test_so_does_a_checkpoint_of_the_adapter_alone():
+    class Sparing(Net):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["adapter"] = peft.get_peft_model_state_dict(self.net, self.net.state_dict())
+
+    fit(PDPCallback(0.8), ModelCheckpoint(".", "last"), model=(model := Sparing(adapted, adamw)))
+    peft.set_peft_model_state_dict(fresh := Net(adapted).net, load("last.ckpt")["adapter"])
+    assert_same(merged(fresh), merged(model.net))
+
+
+def test_adapters_that_were_injected_into_a_plain_module():
+    def build():
+        return peft.inject_adapter_in_model(peft.LoraConfig(target_modules=LAYERS), mlp())
+
+    saved = peft.get_peft_model_state_dict(model := train(PDPCallback(0.8), Net(build, adamw)).net)
+    peft.set_peft_model_state_dict(fresh := Net(build).net, saved)
+    assert torch.equal(fresh(INPUTS.float()), model(INPUTS.float()))
+
+
+@pytest.mark.parametrize("hook", ["train_batch_end", "before_backward", "before_optimizer_step"])
+def test_a_disabled_adapter_gives_the_original_model_at_any_moment(hook):
+    def compare(trainer, model):
+        with model.net.disable_adapter():
+            assert torch.equal(model(INPUTS), expected)
+
+    expected = original()(INPUTS)
+    assert_same(model := fit_lora(on(**{hook: compare})), fit_lora())
+    compare(None, model)
+    assert not torch.equal(model(INPUTS), expected)
+
+
+def with_another(model):
+    model.add_adapter("other", peft.LoraConfig(target_modules=["2"]))
+    model.set_adapter("other")
+    return model
+
+
+@pytest.mark.parametrize(
+    "switch_off",
+    [
+        lambda model: model.unload(),
+        lambda model: model.disable_adapter_layers() or model,
+        with_another,
+        lambda model: with_another(model).merge_and_unload(),
+        lambda model: with_another(model).delete_adapter("default") or model,
+        lambda model: model.merge_adapter() or model.disable_adapter_layers() or model,
+        lambda model: lambda x: model.eval()(x, adapter_names=["__base__"] * len(x)),
+    ],
+)
+def test_every_other_way_to_switch_it_off(switch_off):
+    class Passing(nn.Sequential):
+        def forward(self, inputs, adapter_names=None):
+            return super().forward(inputs)
+
+    model = Net(lambda: adapted(Passing(*mlp())), adamw).double()
+    train(PDPCallback(0.8), model, loader(dtype=torch.float64))
+    train(PDPCallback(0.9), model, loader(dtype=torch.float64))
+    assert torch.equal(switch_off(model.net)(INPUTS), original()(INPUTS))
+
+
+def test_another_adapter_is_saved_without_it_and_cannot_be_merged_into_it():
+    model = with_another(trained())
+    assert len(peft.get_peft_model_state_dict(model, adapter_name="other")) == 2
+    model.merge_adapter()
+    with pytest.raises(RuntimeError, match="one at a time"):
         model(INPUTS)
+
+
+def test_nothing_of_ours_is_left_in_the_merged_model():
+    model = trained()
+    assert model.get_model_status().enabled is True
+    assert b"pdp_lightning" not in pickle.dumps(model.merge_and_unload())
+
+
+@pytest.mark.parametrize("hook", ["before_backward", "before_optimizer_step"])
+def test_a_checkpoint_from_inside_a_step_resumes(hook):
+    def save(trainer, model):
+        if trainer.global_step == 16:
+            trainer.save_checkpoint("inside.ckpt")
+
+    def run(*others, **options):
+        model = lora_net(lambda params: adamw(p for p in params if p.requires_grad))
+        batches = DataLoader([next(iter(loader(dtype=torch.float64)))] * 8, batch_size=None)
+        limits = {"max_steps": 40, "max_epochs": -1}
+        return fit(PDPCallback(0.8), *others, model=model, data=batches, **limits, **options)
+
+    unbroken = run(on(**{hook: save}), ModelCheckpoint(".", "{step}", save_top_k=-1))
+    assert_same(load("inside.ckpt")["state_dict"], load("step=16.ckpt")["state_dict"])
+    resumed = run(ckpt_path="inside.ckpt")
+    assert zeros(merged(resumed.net)) == 720
+    if hook == "before_backward":  # Later, the scores have seen the step's gradient already.
+        assert_same(resumed, unbroken)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_float16_base_trains_under_a_scaler(accumulate, accelerator):
+    def loss_after(dtype):
+        model = Net(lambda: adapted(mlp().to(dtype)), adamw)
+        options = {"accumulate_grad_batches": accumulate, "max_epochs": 20}
+        fit(PDPCallback(0.5), model=model, **options, **with_scaler(accelerator))
+        assert (zeros(merged(model.net)), merged(model.net)[0].weight.dtype) == (450, dtype)
+        return model.float().loss(loader().dataset.tensors).item()
+
+    assert loss_after(torch.half) == pytest.approx(loss_after(torch.float), abs=0.05)
+    assert loss_after(torch.half) < 0.7 * Net().loss(loader().dataset.tensors)
+
+
+@pytest.mark.filterwarnings("ignore:.*stay dense")
+def test_an_embeddings_adapter_is_no_layer():
+    config = peft.LoraConfig(r=2, target_modules=["word_embeddings", "query", "value"])
+    model = peft.get_peft_model(hugging_face.bert(), config)
+    hugging_face.train(callback := PruningCallback(PDP(0.5)), model=model)
+    assert [name.split(".")[-3] for name in callback.pruner.masks()] == ["query", "value"]
+    assert zeros(merged(model).bert.encoder) == 256
+
+
+def test_replicated_layers_are_refused():
+    config = peft.LoraConfig(target_modules=["query"], layer_replication=[(0, 1), (0, 1)])
+    model = peft.get_peft_model(hugging_face.bert(), config)
+    with pytest.raises(ValueError, match="layer_replication"):
+        hugging_face.train(PruningCallback(PDP(0.5)), model=model)
+
+
+@pytest.mark.parametrize("method", [SparseGPT(0.5), Wanda(0.5), PDP(0.5)], ids=lambda x: x.name)
+def test_compress_prunes_the_merged_weights(method):
+    model = lora_net(init_lora_weights=False).net
+    before, batches = copy.deepcopy(model), INPUTS.split(16)
+    small = compress(model, batches, method, steps=8, progress=False)
+    expected = compress(merged(model), batches, method, steps=8, progress=False)
+    assert_same(model, before)
+    assert zeros(merged(small)) == 450
+    assert_same(merged(small), expected, 1e-6)
+    with pytest.raises(RuntimeError, match="Call merge_and_unload"):
+        peft.get_peft_model_state_dict(small)
 
 
 class Linear4bit(nn.Linear):

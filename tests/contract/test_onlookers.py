@@ -1,4 +1,4 @@
-"""Between batches, the hard-pruned weights are written only if something may read them."""
+"""Whatever code runs between two batches sees the hard-pruned weights."""
 
 import lightning as L
 import pytest
@@ -7,25 +7,11 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader, SequentialSampler, Subset, default_collate
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._engine.swapping import Swapper, View
-from tests.support.training import Net, assert_same, fit, loader, make_trainer, on, zeros
+from tests.support.training import Net, fit, loader, make_trainer, zeros
 
 
 def pdp():
     return PDPCallback(0.8, warmup=0, ramp=0, anneal=1.0)
-
-
-def test_without_onlookers_most_writes_are_saved_and_the_result_is_the_same(
-    monkeypatch, accelerator
-):
-    write, views = Swapper._write, []
-    monkeypatch.setattr(Swapper, "_write", lambda *args: (views.append(args[2]), write(*args)))
-    options = {"validate": True, "accelerator": accelerator}
-    alone = fit(pdp(), ModelCheckpoint("."), enable_progress_bar=True, **options)
-    assert views.count(View.HARD) < 15
-    views.clear()
-    assert_same(alone, fit(pdp(), on(train_batch_end=lambda *_: None), **options))
-    assert views.count(View.HARD) >= 40
 
 
 @pytest.mark.parametrize(

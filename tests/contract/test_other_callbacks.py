@@ -115,6 +115,16 @@ def test_early_stopping_still_catches_nan():
     assert model.trainer.current_epoch == 1
 
 
+def test_a_loss_that_is_not_watched_may_be_nan():
+    class Unlabelled(Worsening):
+        def on_validation_epoch_end(self):
+            self.log("val_loss", torch.nan)
+
+    stopper = EarlyStopping("rising", patience=1)
+    model = fit(stopper, PDPCallback(0.8), model=Unlabelled(), validate=True, max_epochs=99)
+    assert zeros(model) == 720
+
+
 class Watched(Net):
     def validation_step(self, batch, batch_idx):
         self.validated = snapshot(self)

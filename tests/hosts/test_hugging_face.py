@@ -131,6 +131,27 @@ def test_the_best_model_is_at_the_target_and_early_stopping_waits():
     assert zeros(trainer.model) == TARGET
 
 
+@pytest.mark.parametrize("event", [None, "substep_end", "pre_optimizer_step", "step_end"])
+def test_evaluating_on_two_sets_at_any_moment_changes_nothing(event):
+    looks = [on(event, lambda *_: trainer.evaluate() and trainer.save_model("x"))] if event else []
+    callback = PruningCallback(PDP(0.8))
+    trainer = make_trainer(callback, *looks, eval_strategy="epoch", **ACCUMULATING)
+    trainer.eval_dataset = {"first": DATA[:4], "second": DATA[4:8]}
+    trainer.train()
+    assert_same(trainer.model, train(PruningCallback(PDP(0.8)), **ACCUMULATING).model)
+
+
+def test_a_loss_that_is_not_watched_may_be_nan():
+    trainer = train(
+        hf.EarlyStoppingCallback(9),
+        PruningCallback(PDP(0.8)),
+        metrics=lambda _: {"accuracy": 0.5, "masked_loss": float("nan")},
+        metric_for_best_model="accuracy",
+        eval_strategy="epoch",
+    )
+    assert (trainer.state.global_step, zeros(trainer.model)) == (20, TARGET)
+
+
 def test_metrics_and_pictures_reach_wandb(monkeypatch):
     wandb.teardown()  # It reads its settings once.
     monkeypatch.setenv("WANDB_MODE", "offline")

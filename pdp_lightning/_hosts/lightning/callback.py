@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch import Tensor
 from torch.optim import Optimizer
 
+from pdp_lightning._core.run import Look
 from pdp_lightning._core.state import Results
 from pdp_lightning._engine.state import State
 from pdp_lightning._hosts.lightning import last_word
@@ -87,17 +88,13 @@ class PruningCallback(Callback, Results):
         if fit := self._custody.fit:
             fit.end_epoch()
 
-    def on_validation_start(self, *_: Any) -> None:
-        if fit := self._custody.fit:
-            fit.run.catch_up()
-
     def on_validation_batch_start(self, *_: Any, **__: Any) -> None:
         if fit := self._custody.fit:
-            fit.start_validation()
+            fit.run.look(Look.VALIDATION)
 
     def on_validation_epoch_end(self, *_: Any) -> None:
         if fit := self._custody.fit:
-            fit.end_validation()
+            fit.run.look(None)
 
     def on_validation_end(self, *_: Any) -> None:
         if fit := self._custody.fit:

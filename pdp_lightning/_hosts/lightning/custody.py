@@ -114,13 +114,13 @@ class Custody:
         if (state := stored.find(checkpoint)) is None or self.fit is None:
             return
         weights, engine = checkpoint["state_dict"], self.fit.run.engine
-        at_rest = engine.swapper.at_rest
+        at_rest = self.fit.run.is_at_rest
         if at_rest and engine.is_pruned():
             return
         if at_rest and engine.shards.group is None:  # The next step would take these edits up.
             keys = delivery.pruned_keys(weights, state).values()
             state["edited"] = {key: weights[key] for names in keys for key in names}
-        delivery.put_hard_weights(weights, state, engine)
+        self.fit.run.put_hard_weights(weights, state)
 
     def read_checkpoint(self, checkpoint: dict[str, Any], resuming: Method | None) -> None:
         state = stored.find(checkpoint)
@@ -140,7 +140,7 @@ class Custody:
         state = saved or (self.state() if self._shards.group is None else None)
         if not (weights and state):
             return
-        if not saved and self.fit and not self.fit.run.engine.swapper.at_rest:
+        if not saved and self.fit and not self.fit.run.is_at_rest:
             self.fit.run.deliver(weights)
         if replacements := delivery.pruned_again(weights, state, Shards()):
             if saved:  # An average has to resume as it was.

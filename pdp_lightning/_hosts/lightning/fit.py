@@ -17,7 +17,6 @@ from pdp_lightning._engine.state import State
 from pdp_lightning._hosts.lightning import averaging, clock
 from pdp_lightning._hosts.lightning.manual import ManualSteps
 from pdp_lightning._hosts.lightning.monitors import Monitors
-from pdp_lightning._hosts.lightning.onlookers import has_onlookers
 from pdp_lightning._hosts.lightning.reporting import Reporter
 from pdp_lightning._hosts.lightning.stops import Stops
 from pdp_lightning._methods.method import Method
@@ -45,7 +44,7 @@ class Fit:
         self.run = Run(trainer.lightning_module, trainer.optimizers, method, host)
         self.stops = Stops(trainer, self.run, self._monitors)
         self._manual = ManualSteps(trainer, self.run, self.start_step)
-        self._is_validating = self._has_stepped = False
+        self._has_stepped = False
 
     def start(self, saved: State | None, wiring: Wiring | None) -> None:
         run = self.run
@@ -65,7 +64,7 @@ class Fit:
             self.run.adopt(self._trainer.optimizers)
         self._manual.follow_optimizers()
         if self.run.host.averages and averaging.is_recalibrating(self._trainer):
-            self.run.mask_swapped_weights(undoable=False)
+            self.run.mask_swapped_weights()
         else:
             self.run.before_forward()
 
@@ -88,8 +87,7 @@ class Fit:
         run, trainer = self.run, self._trainer
         if self._has_stepped:
             position = clock.position(run.pace.clock, trainer, batch_idx + 1)
-            is_seen = self._reporter.logs_next(run) or has_onlookers(trainer)
-            run.after_step(position, clock.time_left(trainer), is_seen)
+            run.after_step(position, clock.time_left(trainer))
         else:
             self._manual.check_for_unseen_steps()
             run.rest()
@@ -102,15 +100,6 @@ class Fit:
         self.run.rest()  # Lightning may have left a batch before its end.
         if clock.steps_per_epoch(self._trainer) is None and self.run.pace.clock.epochs:
             self.run.measure_epoch(self.run.engine.position // (self._trainer.current_epoch + 1))
-
-    def start_validation(self) -> None:
-        if not self._is_validating:
-            self._is_validating = True
-            self.run.begin_validation()
-
-    def end_validation(self) -> None:
-        self._is_validating = False
-        self.run.end_validation()
 
     def note_scores(self) -> None:
         self.run.release_judges()

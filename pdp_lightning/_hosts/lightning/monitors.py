@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
-from pdp_lightning._core.judges import Judges, Plateau, is_half_used
+from pdp_lightning._core.judges import Judges, Plateau, is_half_used, is_training_loss
 from pdp_lightning._hosts.lightning.clock import steps_per_epoch, steps_per_validation
 from pdp_lightning._hosts.lightning.packages import is_a
 
@@ -42,11 +42,11 @@ class Monitors(Judges):
         return self._agreed([self._run_out()])
 
     def have_diverged(self) -> bool:
-        monitored = {x.monitor for x in self._stoppers} | {x.monitor for x in self._savers}
+        monitored = {stopper.monitor for stopper in self._stoppers}
         return self._agreed(
             not value.isfinite().all()
             for name, value in self._trainer.callback_metrics.items()
-            if name in monitored or "loss" in name.lower()
+            if name in monitored or is_training_loss(name)
         )
 
     def hold(self) -> None:

@@ -30,18 +30,13 @@ class Reporter:
         self._loggers = [x for x in trainer.loggers if not is_a(x, DummyLogger)]
         self._drawn_at, self._drawn_position = time.monotonic(), 0
 
-    def logs_next(self, run: Run) -> bool:
-        """Whether `end_step` will log."""
-        length = run.pace.clock.expected or self.steps + 1
-        interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
-        sparser = interval and interval * max(1, math.ceil(length / interval / MOST_POINTS))
-        return bool(sparser) and (self.steps + 1) % sparser == 0
-
     def end_step(self, run: Run) -> None:
-        is_due = self.logs_next(run)
         self.steps += 1
         position, total = run.engine.position, run.pace.clock.expected
-        if is_due:
+        interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if interval:
+            interval *= max(1, math.ceil((total or self.steps) / interval / MOST_POINTS))
+        if interval and self.steps % interval == 0:
             self.log(run, self.steps - 1)
         if run.has_recorded_step:
             self.note_metrics(run, validated=False)
