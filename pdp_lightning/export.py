@@ -2,7 +2,7 @@
 
 from pdp_lightning._channels.operations import OperationCounter
 from pdp_lightning._channels.outputs import call, relative_change, tensors_in
-from pdp_lightning._channels.timing import median_seconds, timed_rounds
+from pdp_lightning._channels.timing import least_seconds, timed_rounds
 from pdp_lightning._export.graphs import (
     as_int8,
     as_onnx,
@@ -24,7 +24,7 @@ __all__ = [
     "encode_sparse",
     "is_our_program",
     "is_sparse_file",
-    "median_seconds",
+    "least_seconds",
     "onnx_runner",
     "relative_change",
     "tensors_in",

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from pdp_lightning._core import norms
 from pdp_lightning._flips import recorder
 from pdp_lightning._weights import kernels, storage
 from tests.support.training import METHODS, Recorder
@@ -53,6 +54,12 @@ def _coarse_record(request, monkeypatch):
     if request.path.parent.name not in ("dashboards", "released"):
         monkeypatch.setattr(recorder, "_POINTS", 4)
         monkeypatch.setattr(recorder, "_FRAMES", 4)
+
+
+@pytest.fixture
+def plain_running_statistics(monkeypatch):
+    """For comparing short runs with a release or a reference that never measures them again."""
+    monkeypatch.setattr(norms, "_FORGOTTEN", 0)
 
 
 @pytest.fixture

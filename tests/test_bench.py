@@ -74,8 +74,8 @@ def test_the_sparse_kernels_are_timed_on_a_pruned_model(capsys, monkeypatch):
     assert [(model[n].weight == 0).float().mean() for n in (0, 2)] == [pytest.approx(0.9)] * 2
     monkeypatch.setattr(report, "unstructured", lambda _: [first])
     # A stand-in clock, which reads a millisecond, and one more for each dense layer.
-    monkeypatch.setattr(sparse_cpu, "median_seconds", lambda calls, *_, **__: [2, 1])
-    monkeypatch.setattr(report, "median_seconds", lambda calls, patience: map(products, calls))
+    monkeypatch.setattr(sparse_cpu, "least_seconds", lambda calls, *_, **__: [2, 1])
+    monkeypatch.setattr(report, "least_seconds", lambda calls, patience: map(products, calls))
     main(["bench", "--only", "sparse"])
     assert f"{title} | 3.0 | 1.0 | 3.0" in " ".join(capsys.readouterr().out.split())
 

@@ -73,7 +73,8 @@ def ending(case, actions):
     build, method = CASES[case]
     optimizer = (model := Net(build, adamw)).configure_optimizers()
     run = Run(model, [optimizer], method, Host(Clock(None, None, STEPS), replicated=False))
-    run.trace(BATCHES[0][0])
+    run.rehearsal.example = BATCHES[0][0]
+    run.trace()
     run.begin()
     for step in range(STEPS):
         parts = [

@@ -44,7 +44,7 @@ def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints(
     state, old = pruning_state(load("step=24.ckpt")), pruning_state(load(path))
     assert (old["version"], state["version"], state["plan"]) == (
         1,
-        3,
+        4,
         old["plan"] | {"turned_at": 0, "done_at_turn": 0},
     )
     assert state["settings"] == old["settings"] | {

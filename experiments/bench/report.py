@@ -21,7 +21,7 @@ from pdp_lightning.experiments.bench.worker import Turn, start_worker, take_turn
 from pdp_lightning.experiments.bench.workloads import WORKLOADS, Workload, stack
 from pdp_lightning.experiments.console import plain_console
 from pdp_lightning.experiments.plan.methods import DENSE
-from pdp_lightning.export import median_seconds, timed_rounds
+from pdp_lightning.export import least_seconds, timed_rounds
 
 _THRESHOLD_WEIGHTS = 50_257 * 768
 _SCALING_DEPTHS = (4, 40)
@@ -154,7 +154,7 @@ class Bench:
         rows = []
         for title, model, example in unstructured(self.sparsity):
             calls = [partial(own, example) for own in (model, to_sparse_cpu(model, example))]
-            dense, fast = median_seconds(calls, patience=self.rounds or 3)
+            dense, fast = least_seconds(calls, patience=self.rounds or 3)
             rows.append([title, _ms(dense), _ms(fast), f"{dense / fast:.1f}"])
         headers = ["model", "dense ms", "sparse ms", "speed-up"]
         return _table("to_sparse_cpu: inference on 128 tokens", headers, rows)

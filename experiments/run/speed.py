@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pdp_lightning import count_macs, measure_speedup
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.export import as_int8, as_onnx, median_seconds, onnx_runner
+from pdp_lightning.export import as_int8, as_onnx, least_seconds, onnx_runner
 
 _PATIENCE_SECONDS = 5
 
@@ -57,9 +57,7 @@ def measure_onnx(
     example = move_data_to_device(example, "cpu")
     files = [as_onnx(own.cpu().eval(), example) for own in (dense, small)]
     runners = list(map(onnx_runner, [*files, as_int8(files[1], example)]))
-    whole, exact, rounded = median_seconds(
-        [partial(x, example) for x in runners], _PATIENCE_SECONDS
-    )
+    whole, exact, rounded = least_seconds([partial(x, example) for x in runners], _PATIENCE_SECONDS)
 
     def forward(*args: Any, **kwargs: Any) -> Tensor:
         return runners[-1](kwargs or args)[0]

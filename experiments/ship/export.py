@@ -92,7 +92,7 @@ def _from_model(
 
 @torch.no_grad()
 def _latencies(runs: Sequence[Callable[[], object]], place: str) -> str:
-    before, after = files.median_seconds(runs, _PATIENCE_SECONDS)
+    before, after = files.least_seconds(runs, _PATIENCE_SECONDS)
     return (
         f"Latency of the example in {place}, on {torch.get_num_threads()} threads: "
         f"{1000 * before:.3g} ms before, {1000 * after:.3g} ms after, "

@@ -16,7 +16,7 @@ from torch.nn.functional import cosine_similarity
 from pdp_lightning.experiments.console import quiet_logger
 from pdp_lightning.experiments.results.tables import Table
 from pdp_lightning.experiments.ship.inputs import Batch
-from pdp_lightning.export import as_int8, as_onnx, median_seconds, onnx_runner, tensors_in
+from pdp_lightning.export import as_int8, as_onnx, least_seconds, onnx_runner, tensors_in
 
 _SECONDS_OF_TIMING = 5
 
@@ -64,7 +64,7 @@ def compare(dense: Any, forms: Mapping[str, Form], batches: Sequence[Batch]) -> 
     wanted = next(iter(rows.values()))
     typical = sorted(batches, key=lambda batch: sum(map(Tensor.numel, batch.values())))
     calls = [partial(form.run, typical[len(typical) // 2]) for form in forms.values()]
-    seconds = median_seconds(calls, _SECONDS_OF_TIMING)
+    seconds = least_seconds(calls, _SECONDS_OF_TIMING)
     title, agreement = _AGREEMENT[has_logits, wanted.ndim > 1]
     cells = [
         [name, agreement(rows[name], wanted), f"{form.size / 1e6:,.1f}", f"{seconds[0] / own:.2f}"]

@@ -22,7 +22,7 @@ from pdp_lightning.baselines import Magnitude, SparseGPT, Wanda
 from pdp_lightning.experiments.studies.finished_cnn import by_torch_pruning, enlarged, fine_tuned
 from pdp_lightning.experiments.tasks.data import pretrained
 from pdp_lightning.experiments.tasks.fashion import SOURCE, read_split
-from pdp_lightning.export import median_seconds
+from pdp_lightning.export import least_seconds
 from pdp_lightning.files import write_atomically
 
 Figures = dict[str, float]
@@ -75,9 +75,7 @@ def minilm(data: Path) -> Case:
         found = embeddings(own)
         spearman = spearmanr(found.prod(1).sum(1), [float(row[2]) for row in test]).statistic
         with torch.no_grad():
-            seconds = median_seconds(
-                [partial(x, **pairs[len(pairs) // 2]) for x in (model, own)], 5
-            )
+            seconds = least_seconds([partial(x, **pairs[len(pairs) // 2]) for x in (model, own)], 5)
         cosine = (found * wanted).sum(2).mean().item()
         return {"Spearman": 100 * spearman, "cosine": cosine, "speed-up": seconds[0] / seconds[1]}
 

@@ -26,8 +26,6 @@ _COUNT = re.compile(r"(num|n)_?\w*(layers?|blocks)$|^depth$")
 
 class Seen(NamedTuple):
     level: Level
-    influence: float
-    """One minus the cosine between its input and its output, as in ShortGPT (Men et al., 2024)."""
     is_identity: bool
 
 
@@ -55,8 +53,7 @@ def find_levels(subject: Subject) -> list[Seen]:
             return
         if (own := norm_behind(after)) is None or entry:
             level = Level(paths[module], (entry, own) if entry and own else None)
-            cosine = torch.cosine_similarity(before.float(), after.float(), -1).mean().item()
-            found[level.path] = Seen(level, 1 - cosine, torch.equal(before, after))
+            found[level.path] = Seen(level, torch.equal(before, after))
 
     with ExitStack() as hooks:
         for module in paths:
@@ -70,11 +67,23 @@ def find_levels(subject: Subject) -> list[Seen]:
     return list(found.values())
 
 
-def in_order_of_deletion(anatomy: Anatomy, found: Sequence[Seen]) -> list[Level]:
-    """The least influential first. Each list loses about the same share, and keeps one."""
+def by_influence(subject: Subject, levels: Sequence[Level]) -> list[Level]:
+    """First the one without which the outputs, and the loss if it is among them, change least."""
+    anatomy, training = Anatomy(subject.model), subject.modes[0]
+    expected = subject.run(training)
+
+    def influence(level: Level) -> float:
+        with anatomy.trying(Bypass(subject.model, [level]).tensors()):
+            return relative_change(expected, subject.run(training))
+
+    return sorted(levels, key=influence)
+
+
+def in_order_of_deletion(anatomy: Anatomy, ranked: Sequence[Level]) -> list[Level]:
+    """Each list loses about the same share, from the front of `ranked`, and keeps one layer."""
     lists: dict[nn.Module, list[Level]] = defaultdict(list)
-    for own in sorted(found, key=lambda own: own.influence):
-        lists[anatomy.place(own.level.path)[0]].append(own.level)
+    for level in ranked:
+        lists[anatomy.place(level.path)[0]].append(level)
     shares = {
         level: number / length
         for holder, levels in lists.items()
@@ -139,11 +148,27 @@ def delete(anatomy: Anatomy, levels: Sequence[Level]) -> None:
         kept = {key: x for key, x in holder._modules.items() if (holder, key) not in places}
         for name, value in _numbers(owner, _COUNT):
             setattr(owner, name, len(kept) if value == len(holder._modules) else value)
+        if not can_move_up(holder):
+            holder._modules = kept
+            continue
         for new, (old, layer) in enumerate(kept.items()):
             for module in layer.modules():
                 for name, value in _numbers(module, _OWN_NUMBER):
                     setattr(module, name, value - int(old) + new)
         holder._modules = {str(new): layer for new, layer in enumerate(kept.values())}
+
+
+def can_move_up(holder: nn.Module) -> bool:
+    """Or they keep their keys, as a layer that is built anew there has another dilation, say."""
+    geometries = {
+        repr([x for own in layer.modules() for x in vars(own).values() if _is_geometry(x)])
+        for layer in holder.children()
+    }
+    return len(geometries) < 2
+
+
+def _is_geometry(value: object) -> bool:
+    return isinstance(value, tuple) and all(type(part) is int for part in value)
 
 
 def _numbers(module: nn.Module, names: re.Pattern[str]) -> list[tuple[str, int]]:

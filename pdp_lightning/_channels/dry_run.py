@@ -20,7 +20,13 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
-from pdp_lightning._channels.outputs import distance, relative_change, tensors_in, tolerance_of
+from pdp_lightning._channels.outputs import (
+    call,
+    distance,
+    relative_change,
+    tensors_in,
+    tolerance_of,
+)
 from pdp_lightning._channels.timing import awaited
 from pdp_lightning._weights.layers import has_matrix, plain_name
 
@@ -51,17 +57,25 @@ class Subject:
     def __init__(
         self,
         model: nn.Module,
-        call: Callable[[Any], object],
+        run: Callable[[Any], object],
         inputs: object,
         in_forward: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.model, self._call, self._inputs, self.in_forward = model, call, inputs, in_forward
+        self.model, self._call, self._inputs, self.in_forward = model, run, inputs, in_forward
         self.forward: Callable[[], object] | None = None
         """Its first call of `forward`, if the run is a training step that makes one."""
         self.modes = [False]
         """The values of `training` that it can run with."""
         self._gpus = list({param.device for param in model.parameters() if param.is_cuda})
         self._tolerance = tolerance_of(model)
+
+    def without_zeros(self) -> Subject:
+        """A layer that is initialized to zero would hide a wrong tie."""
+        for param in self.model.parameters():
+            if not is_lazy(param) and param.is_floating_point() and not param.any():
+                noise = torch.randn(param.shape, generator=torch.Generator().manual_seed(0))
+                param.data = noise.div_(10).to(param)
+        return self
 
     def prepared(self) -> Subject:
         """Find its modes. Only a step that takes gradients itself gets them, and their memory."""
@@ -192,6 +206,19 @@ def _same_random_state(gpus: list[torch.device]) -> Iterator[None]:
     finally:
         random.setstate(of_python)
         np.random.set_state(of_numpy)
+
+
+def twin_of(model: nn.Module, inputs: object, way: Callable[[Any, Any], object] = call) -> Subject:
+    twin = copy_of(model, stand_ins(model))
+    return Subject(twin, partial(way, twin), inputs)
+
+
+def stand_ins(model: nn.Module) -> dict[int, object]:
+    """Parameters for a copy that shares the model's weights, by the ids of the originals."""
+    return {
+        id(x): copy.deepcopy(x) if is_lazy(x) else nn.Parameter(x.detach(), requires_grad=False)
+        for x in model.parameters()
+    }
 
 
 def copy_of(model: nn.Module, substitutes: Mapping[int, object]) -> Any:

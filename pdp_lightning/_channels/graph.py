@@ -34,6 +34,7 @@ def find_wiring(
         del subject.modes[1:]
     graph = _Graph(recorder)
     wiring = graph.wiring()
+    wiring.has_heads = any(node.heads for node, _ in recorder.products)
     # A loss or a teacher is no part of what is delivered.
     nodes = [node for node, inside in counted or () if inside]
     nodes = nodes or _without_teachers([node for node, _ in counted or ()], frozen)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import nn
@@ -13,6 +13,7 @@ from pdp_lightning._channels.configs import (
     has_config,
 )
 from pdp_lightning._channels.depth import (
+    by_influence,
     can_delete,
     choose_levels,
     find_levels,
@@ -68,8 +69,14 @@ def check_configs(anatomy: Anatomy, wiring: Wiring, spared: set[str], request: R
         wiring.reject(tie, "its config cannot describe fewer heads")
 
 
-def with_depth(subject: Subject, wiring: Wiring, spared: set[str], request: Request) -> Wiring:
-    """Time the model if need be, and leave out the layers that the budget does better without."""
+def plan_depth(
+    subject: Subject,
+    another: Callable[[], Subject],
+    wiring: Wiring,
+    spared: set[str],
+    request: Request,
+) -> None:
+    """Time the model if need be, and find how many layers the budget does better without."""
     anatomy = Anatomy(subject.model)
 
     def can_go(level: Level) -> bool:
@@ -77,18 +84,38 @@ def with_depth(subject: Subject, wiring: Wiring, spared: set[str], request: Requ
         inside = ({level.holds(part.name) for part in x.masked + x.readers} for x in wiring.ties)
         return not any(map(level.holds, spared)) and all(len(own) == 1 for own in inside)
 
-    def if_deletable(levels: list[Level]) -> list[Level]:
-        works = levels and can_delete(subject, levels) and all(fit_depth(anatomy, levels).values())
-        return levels if works else []
-
     found = find_levels(subject) if request.channels else []
-    levels = in_order_of_deletion(anatomy, [own for own in found if can_go(own.level)])
+    candidates = [seen.level for seen in reversed(found) if can_go(seen.level)]
+    levels = in_order_of_deletion(anatomy, candidates)
     if request.speedup and wiring.ties:
-        time_costs(subject, wiring, levels := if_deletable(levels), request.speedup)
+        levels = levels if _is_deletable(subject, levels) else []
+        wiring.candidates = candidates if levels else []
+        time_costs(subject, another().prepared(), wiring, levels, request.speedup)
 
     def least_width(tie: Tie) -> int:
         return min(tie.storable or [tie.step]) if wiring.is_even else tie.step * (not tie.optional)
 
     least = {tie.name: least_width(tie) / tie.width for tie in _free(wiring.ties, spared)}
     chosen = choose_levels(anatomy, levels, wiring, least, 0.95 * (request.budget or 1))
-    return wiring.without(if_deletable(chosen))
+    is_shallower = _is_deletable(subject, chosen)
+    wiring.deleted, wiring.candidates = (chosen, candidates) if is_shallower else ([], [])
+
+
+def least_needed(subject: Subject, wiring: Wiring) -> list[Level]:
+    """As many layers as `wiring` has in mind, by what the model has learned so far."""
+    ranked = by_influence(subject, wiring.candidates)
+    levels = in_order_of_deletion(Anatomy(subject.model), ranked)[: len(wiring.deleted)]
+    if set(levels) == set(wiring.deleted):
+        return wiring.deleted
+
+    def fixed_cost(gone: list[Level]) -> float:
+        rest = wiring.without(gone)
+        return sum(cost.left({tie.name: 1 for tie in rest.ties}) for cost in rest.costs)
+
+    keeps_the_budget = fixed_cost(levels) <= 1.001 * fixed_cost(wiring.deleted)
+    return levels if keeps_the_budget and _is_deletable(subject, levels) else wiring.deleted
+
+
+def _is_deletable(subject: Subject, levels: list[Level]) -> bool:
+    works = bool(levels) and can_delete(subject, levels)
+    return works and all(fit_depth(Anatomy(subject.model), levels).values())

@@ -104,6 +104,7 @@ class Wiring:
     UNSEEN: ClassVar[str] = "not called as a linear or convolution layer of its own"
     NO_HEADS: ClassVar[str] = "it has no attention heads"
     DELETED: ClassVar[str] = "deleted with its whole layer"
+    UNDECIDED: ClassVar[str] = "pruned, or deleted with its whole layer"
     FIXED_HEADS: ClassVar[str] = "removing a dead head"
 
     ties: list[Tie] = field(default_factory=list)
@@ -113,8 +114,12 @@ class Wiring:
     dense: int | None = None
     """What the dense model costs, if that is not the sum of `costs`."""
     deleted: list[Level] = field(default_factory=list)
+    candidates: list[Level] = field(default_factory=list)
+    """Until the ramp starts, any of these may take the place of those in `deleted`."""
     is_even: bool = False
     """Whether layers that are alike have to keep the same widths."""
+    has_heads: bool = True
+    """Whether the model has attention, even if its heads have to stay."""
     passes: list[Cost] = field(default_factory=list)
     """The entries that operations write. They serve the timing, and are not stored."""
 
@@ -136,7 +141,7 @@ class Wiring:
 
     def reason(self, name: str) -> str:
         if any(level.holds(name) for level in self.deleted):
-            return self.DELETED
+            return self.UNDECIDED if self.candidates else self.DELETED
         return self.reasons.get(name, self.UNSEEN)
 
     def state(self) -> dict[str, Any]:
@@ -146,6 +151,7 @@ class Wiring:
         ]
         costs = [list(cost) for cost in self.costs]
         shape = {"deleted": [list(level) for level in self.deleted], "is_even": self.is_even}
+        shape |= {"candidates": list(map(list, self.candidates)), "has_heads": self.has_heads}
         return {"ties": ties, "reasons": self.reasons, "costs": costs, "dense": self.dense} | shape
 
     @classmethod
@@ -155,5 +161,8 @@ class Wiring:
             for width, masked, readers, *rest in state["ties"]
         ]
         costs = [Cost(*cost) for cost in state.get("costs", [])]
-        shape = [Level(*level) for level in state.get("deleted", [])], state.get("is_even", False)
+        deleted, candidates = (
+            [Level(*level) for level in state.get(name, [])] for name in ("deleted", "candidates")
+        )
+        shape = deleted, candidates, state.get("is_even", False), state.get("has_heads", True)
         return cls(ties, dict(state["reasons"]), costs, state.get("dense"), *shape)

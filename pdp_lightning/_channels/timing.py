@@ -15,10 +15,17 @@ from pdp_lightning._channels.outputs import call, keeping_modes
 from pdp_lightning._weights.blocks import Array
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
+_AGREEMENT, _MOST_TRIES = 1.1, 6
 
 
-def median_seconds(calls: Sequence[Callable[[], object]], patience: float) -> list[float]:
-    return np.median(timed_rounds(calls, patience), 0).tolist()
+def least_seconds(calls: Sequence[Callable[[], object]], patience: float) -> list[float]:
+    """Other programs only ever add time. It goes on until each least time was nearly met twice."""
+    rounds = np.zeros((0, len(calls)))
+    for _ in range(_MOST_TRIES):
+        rounds = np.sort(np.concatenate([rounds, timed_rounds(calls, patience)]), 0)
+        if (rounds[2] <= _AGREEMENT * rounds[0]).all():
+            break
+    return rounds[0].tolist()
 
 
 def timed_rounds(
@@ -48,7 +55,7 @@ def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> f
     """
     with keeping_modes(dense, small):
         calls = [awaited(own, partial(call, own.eval(), example_input)) for own in (dense, small)]
-        seconds = median_seconds(calls, patience=2)
+        seconds = least_seconds(calls, patience=2)
     return seconds[0] / seconds[1]
 
 

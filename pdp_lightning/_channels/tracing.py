@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,11 +15,10 @@ from pdp_lightning._channels.configs import (
     incidental,
     storable_widths,
 )
-from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
+from pdp_lightning._channels.dry_run import Subject, raise_if_out_of_memory
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.operations import Uncountable
-from pdp_lightning._channels.outputs import call
-from pdp_lightning._channels.shapes import check_configs, spared_matrices, with_depth
+from pdp_lightning._channels.shapes import check_configs, plan_depth, spared_matrices
 from pdp_lightning._channels.surgery import Anatomy
 from pdp_lightning._channels.ties import Request, Tie, Wiring
 from pdp_lightning._weights.layers import experts_input_axis, is_linear, plain_name
@@ -31,21 +29,6 @@ _TRIED_SHARE = 0.37
 # A trial copies its ties' weights: at most this share of the model's, unless they are few.
 _COPIED_SHARE, _FEW_BYTES = 1 / 4, 2**27
 _EXPERTS_STEP = 8  # Grouped products need rows of a multiple of 16 bytes.
-
-
-def trace_forward(model: nn.Module, example_input: object, request: Request) -> Wiring:
-    if example_input is None:
-        raise ValueError(
-            f"{request.argument} traces the model. Give example_input=...: the argument "
-            "of its forward, or a tuple or a dict of several."
-        )
-    bare = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
-    return trace(model, lambda: twin_of(bare, example_input), "forward", request)
-
-
-def twin_of(model: nn.Module, example_input: object) -> Subject:
-    twin = copy_of(model, stand_ins(model))
-    return Subject(twin, lambda inputs: call(twin, inputs), example_input)
 
 
 def trace(
@@ -62,7 +45,8 @@ def trace(
     frozen = {plain_name(name) for name, x in matrices if not x.requires_grad}
     with torch.inference_mode(False):
         try:
-            wiring = find_wiring(subject := copy_to_trace().prepared(), request.counts, frozen)
+            subject = copy_to_trace().without_zeros().prepared()
+            wiring = find_wiring(subject, request.counts, frozen)
         except Uncountable:
             raise
         except Exception as error:
@@ -75,7 +59,9 @@ def trace(
         _verify(subject, wiring, may_empty=bool(request.budget))
         spared = spared_matrices(model, request) | frozen
         check_configs(Anatomy(subject.model), wiring, spared, request)
-        return with_depth(subject, wiring, spared, request) if request.budget else wiring
+        if request.budget:
+            plan_depth(subject, copy_to_trace, wiring, spared, request)
+        return wiring
 
 
 def _reject_unwanted(anatomy: Anatomy, wiring: Wiring, request: Request) -> None:
@@ -97,11 +83,6 @@ def _reject_unwanted(anatomy: Anatomy, wiring: Wiring, request: Request) -> None
 
 def _is_of_experts(anatomy: Anatomy, tie: Tie) -> bool:
     return bool(experts_input_axis(tie.name, anatomy.place(tie.name)[0], anatomy[tie.name]))
-
-
-def stand_ins(model: nn.Module) -> dict[int, object]:
-    """Parameters for a copy that shares the model's weights, by the ids of the originals."""
-    return {id(param): _stand_in(param) for param in model.parameters()}
 
 
 def can_be_emptied(anatomy: Anatomy, tie: Tie) -> bool:
@@ -163,14 +144,3 @@ def _trial(subject: Subject, anatomy: Anatomy, ties: Sequence[Tie], share: float
             if difference := subject.difference(expected, subject.observe(training)):
                 return difference
     return None
-
-
-def _stand_in(param: nn.Parameter) -> nn.Parameter:
-    """It needs no gradient. A layer that is initialized to zero would hide a wrong tie."""
-    if is_lazy(param):
-        return copy.deepcopy(param)
-    values = param.detach()
-    if values.is_floating_point() and not values.any():
-        noise = torch.randn(values.shape, generator=torch.Generator().manual_seed(0))
-        values = noise.div_(10).to(values)
-    return nn.Parameter(values, requires_grad=False)

@@ -30,7 +30,6 @@ from pdp_lightning._compress.training import Bookmark, make_optimizer, train
 from pdp_lightning._core.host import Host
 from pdp_lightning._core.roster import listed
 from pdp_lightning._core.run import Run
-from pdp_lightning._core.warnings import PRUNED_BEFORE
 from pdp_lightning._export.shrink import shrink
 from pdp_lightning._methods.method import Method, check_method
 from pdp_lightning._methods.pdp import PDP
@@ -50,6 +49,7 @@ _BATCH_NORM_LR = 0.25  # With its statistics fixed, it passes every change of sc
 # Channels gain more from the steps in their final shape than from a slow choice.
 _BRIEF = {"ramp": 0.05, "anneal": 0.1}
 _PROBES = 32
+_PRUNED_BEFORE = 0.05  # Fewer zeros than this in a model are taken for chance.
 _LEAST_HALF = 2**-24
 
 
@@ -201,20 +201,21 @@ class _Job:
             method = _for_channels(method)
         method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
         folder = partial(str, self._record) if self._record else None
-        host = Host(Clock(None, None, self._steps), False, folder=folder, expects_zeros=True)
+        host = Host(Clock(None, None, self._steps), False, folder=folder)
         run = Run(self._student, [optimizer], method, host)
+        args, kwargs = self.batches[0].arguments(self._student)
+        run.rehearsal.example = kwargs or args
         if saved:
             optimizer.load_state_dict(saved["optimizer"])
             run.load_state_dict(saved["pruning"])
         else:
-            args, kwargs = self.batches[0].arguments(self._student)
-            run.trace(kwargs or args)
+            run.trace()
             self._begin(run)
         if run.keeper:
             run.keeper.name = partial(str, stage.block.path)
         pairs = enumerate(zip(self._ours.calls, self._theirs.calls, strict=True))
         usable = [number for number, calls in pairs if all(calls)]
-        loss = partial(self._error, stage.block.path, usable, self._compared_blocks(run))
+        loss = partial(self._error, stage.block.path, usable, run)
         yield from train(run, loss, len(usable), self._steps, bookmark)
         module.requires_grad_(False)
 
@@ -233,19 +234,20 @@ class _Job:
     def _can_start_at_once(self, stage: Stage) -> bool:
         """One stroke would move the zeros of a model that is pruned already."""
         zeros = sum(int((layer.param == 0).sum()) for layer in stage.layers)
-        is_pruned = zeros > PRUNED_BEFORE * sum(layer.size for layer in stage.layers)
+        is_pruned = zeros > _PRUNED_BEFORE * sum(layer.size for layer in stage.layers)
         return bool(stage.zeros) and not (is_pruned and self._method.keep_zeros)
 
     def _compared_blocks(self, run: Run) -> list[str]:
         """A block that is followed by deleted ones has to give what the last of those gave."""
-        deleted = {level.path for level in run.roster.wiring.deleted} if run.roster.wiring else ()
+        deleted = {level.path for level in run.switched_off}
         paths = list(dropwhile(lambda x: x in deleted, (block.path for block in self._blocks)))
         return [path for path, after in pairwise([*paths, ""]) if after not in deleted]
 
-    def _error(self, path: str, usable: list[int], blocks: list[str], number: int) -> Tensor:
+    def _error(self, path: str, usable: list[int], run: Run, number: int) -> Tensor:
         call, padding = self._ours.calls[usable[number]], self._paddings[usable[number]]
         assert call
         if self._is_whole:
+            blocks = self._compared_blocks(run)
             return losses.model_error(self._student, self._teacher, blocks, call, padding)
         # It gets the pruned model's inputs, and so learns to mend the errors before it.
         found = call.on(self._student.get_submodule(path))

@@ -15,7 +15,7 @@ from pdp_lightning._engine.state import State, capture, restore
 from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
 from pdp_lightning._patterns.scope import Scope
-from pdp_lightning._weights.adapters import Adapters
+from pdp_lightning._weights.adapters import Adapters, refuse_unknown_adapters
 from pdp_lightning._weights.maturity import is_trained
 from pdp_lightning._weights.shards import from_first_rank, local
 
@@ -34,6 +34,8 @@ class Assembly:
     ) -> None:
         """A model that is trained already may change the method's defaults."""
         scope = self._scope(given.resolved(), optimizers, members=(), has_plan=self._host.prints)
+        if given.include is None:
+            refuse_unknown_adapters(scope.layers, self._roster.idle)
         changes = given.fine_tuning_changes()
         is_fine_tuning = bool(changes) and from_first_rank(is_trained(scope.layers), replicated)
         if is_fine_tuning:
@@ -65,7 +67,7 @@ class Assembly:
                 del state["layers"][layer.name]
         warnings.warn_if_not_taken_over(state["layers"].keys() - survivors, roster)
         if lost and self.keeper:
-            self.keeper.restart(roster.inventory.candidates)
+            self.keeper.restart(roster.inventory.candidates, replaces=not old.dropped.any())
         self._build(old.method, optimizers, scope, state)
         axes = {layer.name: layer.input_axis for layer in old.layers}
         turned = any(axes.get(x.name, x.input_axis) != x.input_axis for x in self.engine.layers)
@@ -102,8 +104,6 @@ class Assembly:
         if self.keeper:
             self.keeper.recorder.attach(engine)
         if isinstance(start, int):
-            if not self._host.expects_zeros:
-                warnings.warn_if_pruned_before(engine)
             engine.begin(start)
         else:
             restore(engine, start)

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
+from pdp_lightning._channels.dry_run import Subject
 from pdp_lightning._core.judges import Judges
 from pdp_lightning._methods.schedule import Clock
 
@@ -15,6 +17,10 @@ class Host:
     judges: Judges = field(default_factory=Judges)
     folder: Callable[[], str | None] | None = None
     """Of the flip record, if one is kept."""
+    time_left: Callable[[], float | None] = lambda: None
+    """If the loop has a timer of its own."""
+    copy: Callable[[Any], Subject] | None = None
+    """Makes a copy of the model that runs a whole training step on a batch."""
     prints: bool = False
     """Whether this process prints the tables."""
     soft_validation: bool = True
@@ -22,5 +28,3 @@ class Host:
     """Whether the host can tell of a stop, or of an epoch's length, in time."""
     averages: bool = False
     """Whether the loop is known to put an average of the weights into the model."""
-    expects_zeros: bool = False
-    """Whether the host has pruned the model itself, as a start."""

@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.ties import Level, Wiring
 from pdp_lightning._core.pace import LONGEST_WAIT, Pace
 from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
@@ -21,6 +21,7 @@ from pdp_lightning._warn import is_first_rank
 from pdp_lightning._weights.blocks import Array
 from pdp_lightning._weights.layers import Inventory, Layer
 
+_OF_DELETION = Wiring.DELETED, Wiring.UNDECIDED
 _MAX_ROWS, _NAME_WIDTH = 12, 46
 
 
@@ -29,7 +30,7 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
     skipped = roster.idle | roster.unfit | inventory.skipped
     verdicts = dict.fromkeys(engine.layers, "pruned")
     verdicts |= {layer: f"skipped: {reason}" for layer, reason in skipped.items()}
-    verdicts |= {layer: why for layer, why in skipped.items() if why == Wiring.DELETED}
+    verdicts |= {layer: why for layer, why in skipped.items() if why in _OF_DELETION}
     if len(verdicts) > _MAX_ROWS:  # The place that a reason names differs from layer to layer.
         verdicts = {x: re.sub(r"( in the \w+) \S+", r"\1", why) for x, why in verdicts.items()}
     table = _table(f"{_title(engine)}: plan", ["weights"], "pruning")
@@ -46,8 +47,13 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
         notes = [f"Target: {_target(engine)}. {_timing(pace)}"]
     else:
         notes = [f"No target: training decides how many of {engine.sizes.sum():,} weights go."]
-    if roster.wiring and (deleted := [level.path for level in roster.wiring.deleted]):
-        notes.append(f"Switched off from the start, for shrink to delete: {', '.join(deleted)}.")
+    if (wiring := roster.wiring) and wiring.candidates:
+        notes.append(
+            f"When the ramp starts, it switches off the {len(wiring.deleted)} of "
+            f"{len(wiring.candidates)} layers that the model needs least."
+        )
+    elif wiring and wiring.deleted:
+        notes.append(_switched_off(wiring.deleted))
     if not engine.settled:
         which = "are those of the soft mask" if soft_validation else "can dip deeply"
         also = f"{which}, and " * (
@@ -69,6 +75,17 @@ def say_stalled(engine: Engine) -> None:
     )
 
 
+def say_switched_off(engine: Engine, levels: Sequence[Level]) -> None:
+    _say(f"{engine.method.name}: {_switched_off(levels)}")
+
+
+def say_rate_has_fallen(engine: Engine, pace: Pace) -> None:
+    _say(
+        f"{engine.method.name}: the learning rate has fallen, so the mask is finished at step "
+        f"{pace.plan.anneal_end:,}, while the model can still recover."
+    )
+
+
 def say_landing(engine: Engine, pace: Pace) -> None:
     _say(
         f"{engine.method.name}: asked to stop at step {engine.position:,}. Finishing the mask "
@@ -76,7 +93,7 @@ def say_landing(engine: Engine, pace: Pace) -> None:
     )
 
 
-def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
+def print_result(engine: Engine, inventory: Inventory, zeros: Array, speedup: float | None) -> None:
     table = _table(f"{_title(engine)}: result", ["weights", "zeros", "sparsity"])
     zeros_of = dict(zip(engine.layers, zeros.tolist(), strict=True))
 
@@ -88,11 +105,15 @@ def print_result(engine: Engine, inventory: Inventory, zeros: Array) -> None:
     table.add_section()
     add("prunable weights", _size(engine.layers), int(zeros.sum()))
     add("all weights", inventory.size, int(zeros.sum()))
-    if engine.cost and engine.method.speedup:
-        table.caption = f"Once it is shrunk, it should be {1 / engine.cost:.2f} times as fast."
-    elif engine.cost is not None:
+    if speedup:
+        table.caption = f"A shrunk copy was timed, and is {speedup:.2f} times as fast."
+    elif engine.cost is not None and not engine.method.speedup:
         table.caption = f"{engine.cost:.2%} of the multiply-accumulates are left."
     rich.get_console().print(table)
+
+
+def _switched_off(levels: Sequence[Level]) -> str:
+    return f"Switched off, for shrink to delete: {', '.join(x.path for x in levels)}."
 
 
 def _say(line: str) -> None:

@@ -47,6 +47,10 @@ def repeated_closure(optimizer: Optimizer) -> ValueError:
     )
 
 
+def highest_rate(optimizers: Sequence[Optimizer]) -> float:
+    return max(float(group.get("lr") or 0) for own in optimizers for group in own.param_groups)
+
+
 def has_overflowed(optimizer: Optimizer, shards: Shards) -> bool:
     params = [p for group in optimizer.param_groups for p in group["params"]]
     grads = [p.grad for p in params if p.grad is not None]

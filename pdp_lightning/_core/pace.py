@@ -1,13 +1,14 @@
-"""Keeps a run's phases within whatever ends it: a limit, a patience rule or a request to stop."""
+"""Keeps a run's phases within whatever ends it: a limit, patience, a request, a spent rate."""
 
 from __future__ import annotations
 
-import time
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from pdp_lightning._core.gauges import RateGauge, Stopwatch
+from pdp_lightning._core.host import Host
 from pdp_lightning._methods.phases import Phases, Scale, Shares, TooShort, unknown_length
-from pdp_lightning._methods.schedule import FAR, Clock, Plan
+from pdp_lightning._methods.schedule import FAR, Plan
 from pdp_lightning._weights.shards import from_first_rank
 
 # A run that waits for its score to stall starts the ramp at this share of its limit at the
@@ -15,6 +16,8 @@ from pdp_lightning._weights.shards import from_first_rank
 LONGEST_WAIT = 0.4
 # The ramp and annealing together, as a multiple of the steps until the score stalled.
 _AFTER_STALL = 1.0
+# Once the learning rate has fallen, it may fall as far again in as many steps.
+_AFTER_FALL = 2
 # A landing from the warm-up takes this share of the steps so far, or this many steps.
 _LANDING_SHARE, _SHORTEST_LANDING = 0.1, 200
 # A step's time varies, so annealing ends a little ahead of a time limit.
@@ -22,28 +25,22 @@ _USABLE_TIME = 0.97
 
 
 class Pace:
-    """The plan always counts steps. A time is converted at the run's average speed so far."""
+    """The plan always counts steps. A time is converted at the run's usual speed so far."""
 
-    _started: float
-
-    def __init__(
-        self, phases: Phases, clock: Clock, patience: int | None, open_ended: bool, replicated: bool
-    ) -> None:
-        """`patience` is the fewest steps after which a patience rule can act, if there is one.
-
-        An `open_ended` run may start without a known length, as its host will report the end.
-        """
-        self._phases, self._patience = phases, patience or 0
-        self._open_ended, self._replicated = open_ended, replicated
+    def __init__(self, phases: Phases, host: Host, replicated: bool) -> None:
+        clock, patience = host.clock, host.judges.patience
+        self._patience, self._time_left = patience or 0, host.time_left
+        self._open_ended, self._replicated = host.open_ended, replicated
         can_act = patience is not None and patience < LONGEST_WAIT * (clock.total or FAR)
         self.clock = replace(clock, patient=can_act and phases.warmup is None)
         self.stop_at: int | None = None
         """The end of a landing."""
-        self.begin(origin=0)
+        self.begin(0, phases)
 
-    def begin(self, origin: int) -> None:
+    def begin(self, origin: int, phases: Phases) -> None:
+        self._phases = phases
         self._origin = self._position = origin
-        self._start_stopwatch(0.0)
+        self._watch, self._rate = Stopwatch(), RateGauge()
         self.waiting = self.clock.patient
         """Whether the warm-up goes on until the score stalls."""
         self._follows_phases = True
@@ -55,18 +52,21 @@ class Pace:
     def state(self) -> dict[str, Any]:
         return {
             "origin": self._origin,
-            "seconds": self._seconds,
+            "watch": asdict(self._watch),
+            "rate": asdict(self._rate),
             "waiting": self.waiting,
             "follows_phases": self._follows_phases,
             "stop_at": self.stop_at,
         }
 
-    def restore(self, state: dict[str, Any]) -> None:
+    def restore(self, state: dict[str, Any], phases: Phases) -> None:
         """The saved plan goes on, within this run's limits."""
+        self._phases = phases
         own, self._position, self.plan = state["pace"], state["position"], Plan(**state["plan"])
         self.clock = replace(self.clock, per_epoch=state["clock"]["per_epoch"])
         self._origin, self._follows_phases = own["origin"], own["follows_phases"]
-        self._start_stopwatch(own["seconds"])
+        self._watch, self._rate = Stopwatch(**own["watch"]), RateGauge(**own["rate"])
+        self._read_time()
         self.stop_at = own["stop_at"] if (own["stop_at"] or 0) > self._position else None
         self.waiting = own["waiting"] and self.clock.patient
         if own["waiting"] or self.plan.ramp_start >= FAR:
@@ -81,19 +81,23 @@ class Pace:
     def is_over(self) -> bool:
         """Whether a landing has ended, or the time is up."""
         has_landed = self.stop_at is not None and self._position >= self.stop_at
-        return has_landed or self._seconds >= (self.clock.seconds or FAR)
+        return has_landed or self._watch.seconds >= (self.clock.seconds or FAR)
 
-    def advance(self, position: int, time_left: float | None) -> None:
-        """`time_left` is from a host that has a timer of its own."""
+    @property
+    def sure_end(self) -> int | None:
+        """The position that the run will reach, unless it is asked to stop."""
+        return self.stop_at or self.clock.expected
+
+    def advance(self, position: int, rate: float) -> bool:
+        """After a step with this learning rate. Returns whether its fall has changed the plan."""
         previous, self._position = self._position, max(position, self._position)
-        self._seconds = time.monotonic() - self._started
+        self._watch.lap(self._read_time())
         if self.is_timed:
-            limit = self.clock.seconds if time_left is None else self._seconds + time_left
-            self._seconds, limit = from_first_rank((self._seconds, limit), self._replicated)
-            self.clock = replace(self.clock, seconds=limit)
             self._aim(previous)
             self._fit_in(previous)
         self.waiting &= self._position < self.plan.ramp_start
+        fell_at = self._rate.note(rate, self._position - self._origin)
+        return fell_at is not None and self._finish_by(self._origin + _AFTER_FALL * fell_at)
 
     def measure_epoch(self, steps: int) -> None:
         """For data without a length, whose epochs are counted as they end."""
@@ -138,6 +142,28 @@ class Pace:
         # BatchNorm's statistics need a few steps under the final mask.
         end = landing.anneal_end + min(round(0.1 * steps), ramp + anneal)
         return landing, min(end, max(self._end() or FAR, position + 1))
+
+    def _read_time(self) -> float:
+        """The seconds so far. A host's timer tells what is left, also in a run that is resumed."""
+        seconds = self._watch.read()
+        if self.is_timed:
+            seconds, left = from_first_rank((seconds, self._time_left()), self._replicated)
+            if left is not None:
+                self.clock = replace(self.clock, seconds=seconds + left)
+        return seconds
+
+    def _finish_by(self, end: int) -> bool:
+        """Unless the user has chosen the phases."""
+        phases, now, plan = self._phases, self._position, self.plan
+        is_chosen = (phases.warmup, phases.ramp) != (None, None) or phases.anneal
+        if is_chosen or not now < end < plan.anneal_end:
+            return False
+        if now < plan.ramp_start:
+            _, ramp, anneal = phases.shares
+            steps = round((end - now) * ramp / (ramp + anneal))
+            plan = self._turned(steps, end - now - steps)
+        self.adopt(plan.ending_by(now, end))
+        return True
 
     def _turned(self, ramp: int, anneal: int) -> Plan:
         now = self._position
@@ -184,13 +210,9 @@ class Pace:
         """The position at which the first limit is met."""
         if not (limit := self.clock.seconds):
             return self.clock.total
-        by_time = self._origin + max(1, int(_USABLE_TIME * limit * self._speed()))
+        left = max(_USABLE_TIME * limit - self._watch.seconds, 0)
+        by_time = max(self._origin + 1, self._position + int(left * self._speed()))
         return min(by_time, self.clock.total or by_time)
 
     def _speed(self) -> float:
-        """Steps per second. Until one has been timed, all that is due by time is far off."""
-        steps = self._position - self._origin
-        return steps / self._seconds if steps and self._seconds else FAR
-
-    def _start_stopwatch(self, seconds: float) -> None:
-        self._seconds, self._started = seconds, time.monotonic() - seconds
+        return self._watch.speed(self._position - self._origin)

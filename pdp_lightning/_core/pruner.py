@@ -76,7 +76,8 @@ class Pruner(Results):
         host = Host(clock, replicated, self._patience, (lambda: str(record)) if record else None)
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self._run = Run(model, optimizers, method, host)
-        self._run.trace(example_input)
+        self._run.rehearsal.example = example_input
+        self._run.trace()
         self._stepped: list[Optimizer] = []
         self._has_diverged = False
 

@@ -35,7 +35,7 @@ class Roster:
 
     def __init__(self, model: nn.Module, method: Method, replicated: bool) -> None:
         self._model, self._method, self._replicated = model, method, replicated
-        self.wiring: Wiring | None = None
+        self.traced: Wiring | None = None
         self.idle: dict[Layer, str] = {}
         """The candidates that do not train yet."""
         self.unfit: dict[Layer, str] = {}
@@ -45,6 +45,11 @@ class Roster:
         self._usage: Usage | None = None
         self._take_inventory(strict=True)
         self.without_gradient = {layer.name for layer in self.inventory.matrices}
+
+    @property
+    def wiring(self) -> Wiring | None:
+        """Without the layers that are deleted."""
+        return self.traced and self.traced.without(self.traced.deleted)
 
     def state(self) -> State:
         unused = sorted(self.without_gradient)
@@ -62,7 +67,7 @@ class Roster:
             saved.get("merges", False),
         )
         if "wiring" in state:
-            self.wiring = Wiring.restored(state["wiring"])
+            self.traced = Wiring.restored(state["wiring"])
         self.stop_watching()
         self._take_inventory(strict=False)
 
@@ -89,11 +94,12 @@ class Roster:
             self._axes = from_first_rank(seen, self._replicated)  # Ranks may take other branches.
         self.stop_watching()
         self.on_trial = False
-        self.without_gradient -= {layer.name for layer in self.idle}  # Such as frozen ones.
-        if self.wiring:  # As under LayerDrop: it is counted, and others of its kind have learned.
-            learning = {_kind(x.name) for x in layers if x.name not in self.without_gradient}
-            counted = (cost.weight for cost in self.wiring.costs if cost.weight)
+        if self.traced:  # As under LayerDrop: it is counted, and others of its kind have learned.
+            matrices = self.inventory.matrices
+            learning = {_kind(x.name) for x in matrices if x.name not in self.without_gradient}
+            counted = (cost.weight for cost in self.traced.costs if cost.weight)
             self.without_gradient -= {name for name in counted if _kind(name) in learning}
+        self.without_gradient -= {layer.name for layer in self.idle}  # Such as frozen ones.
         misjudged = any(
             self._axes.get(x.name, x.custom_axis) != x.custom_axis for x in self._custom_layers()
         )

@@ -4,30 +4,39 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from enum import Enum, auto
 from typing import Any
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.nn.modules.batchnorm import _NormBase
+from torch.optim import SGD, Optimizer
 
 from pdp_lightning._channels.bypass import Bypass
-from pdp_lightning._channels.ties import Wiring
+from pdp_lightning._channels.ties import Level
 from pdp_lightning._core import delivery, messages, warnings
 from pdp_lightning._core import state as stored
 from pdp_lightning._core.assembly import Assembly
 from pdp_lightning._core.host import Host
 from pdp_lightning._core.metrics import measure
-from pdp_lightning._core.optimizers import checked_optimizers, has_overflowed
+from pdp_lightning._core.norms import Norms
+from pdp_lightning._core.optimizers import checked_optimizers, has_overflowed, highest_rate
 from pdp_lightning._core.pace import Pace
+from pdp_lightning._core.rehearsal import Rehearsal
 from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._engine.state import State, capture
 from pdp_lightning._engine.swapping import View
 from pdp_lightning._flips.keeper import RecordKeeper
 from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.phases import Phases
+from pdp_lightning._methods.settings import ModelTraits
+from pdp_lightning._warn import Failures
 from pdp_lightning._weights.adapters import Adapters
 from pdp_lightning._weights.blocks import Block
 from pdp_lightning._weights.shards import from_first_rank, is_sharded, reshard
+
+_MEASURING_STEPS = 8
 
 
 class Look(Enum):
@@ -54,8 +63,12 @@ class Run(stored.Results):
         self.replicated = host.replicated or self._sharded
         self.roster = Roster(model, self.method, self.replicated)
         self._adapters = Adapters(self.replicated)
-        self.pace = self._new_pace()
+        self.pace = Pace(self._phases(), host, self.replicated)
         self._assembly = Assembly(self.roster, self._adapters, self.pace, host)
+        self.rehearsal, self._norms = Rehearsal(model, host.copy), Norms(model)
+        self._failures, self._has_measured = Failures(), False
+        self._speedup: float | None = None
+        """As measured at the end."""
         self.is_started = self.is_training = self.has_recorded_step = self._is_judged = False
         self.converted: list[Block] | None = None
         """The blocks that the optimizer is about to step."""
@@ -69,40 +82,55 @@ class Run(stored.Results):
     def keeper(self) -> RecordKeeper | None:
         return self._assembly.keeper
 
+    @property
+    def switched_off(self) -> list[Level]:
+        traced = self.roster.traced
+        return traced.deleted if traced and not traced.candidates else []
+
     def begin(self, origin: int = 0) -> None:
-        self.pace.begin(origin)
+        self._suit_the_model()
+        self.method = self._given.resolved()
+        self.pace.begin(origin, self._phases())
+        if self.pace.plan.ramp_start <= origin:
+            self._choose_layers()
         self._assembly.begin(self._given, self.optimizers, origin, self.replicated)
         self.method = self.engine.method
         self._start()
         self._bypass.open()  # Only now, as a run that is refused leaves the model as it was.
-        warnings.warn_of_adapters(self.engine, self.roster)
+        warnings.warn_if_mostly_unadapted(self.engine, self.roster)
 
     def resume(self, state: State) -> None:
         self.look(None)
         state = stored.migrated(state)
-        self.method, self._left_out = stored.resumed_method(self._given, state)
+        stored.resumed_method(self._given, state)  # It refuses another call.
         self.roster.restore(state)
+        self._suit_the_model()
+        self.method, self._left_out = stored.resumed_method(self._given, state)
         inventory = self.roster.inventory
         stored.check_layers(state, inventory.candidates + inventory.followers)
-        self.pace.restore(state)
-        warnings.compare_lengths(state, self.pace)
+        self.pace.restore(state, self._phases())
         if "edited" in state:
             self.model.load_state_dict(state["edited"], strict=False)
         self.is_training, self._is_judged = False, state["is_judged"]
+        self._has_measured = state["has_measured_norms"]
         self._assembly.resume(self.method, self.optimizers, state)
         self._start()
         self._adapters.restore(state.get("adapters", {}))
 
-    def trace(self, example_input: object) -> None:
-        """Find the channels, heads or operations of the model's `forward`, if they are needed."""
+    def trace(self) -> None:
+        """Find the channels, heads or operations on the rehearsal's example, if they are needed."""
         if request := self.method.tracing:
-            from pdp_lightning._channels.tracing import trace_forward  # It imports a lot of torch.
+            from pdp_lightning._channels.tracing import trace  # It imports a lot of torch.
 
-            self.agree_on(trace_forward(self.model, example_input, request))
-
-    def agree_on(self, wiring: Wiring | None) -> None:
-        """The first rank's trace counts, as the ranks' batches may differ in length."""
-        self.roster.wiring = wiring and from_first_rank(wiring, self.replicated)
+            if self.rehearsal.example is None:
+                raise ValueError(
+                    f"{request.argument} traces the model. Give example_input=...: the argument "
+                    "of its forward, or a tuple or a dict of several."
+                )
+            traced = "training_step" if self.host.copy else "forward"
+            wiring = trace(self.model, self.rehearsal.on_example, traced, request)
+            # The ranks' batches may differ in length.
+            self.roster.traced = from_first_rank(wiring, self.replicated)
 
     def adopt(self, optimizers: Sequence[Optimizer]) -> None:
         """In place of those that the run has had."""
@@ -111,7 +139,7 @@ class Run(stored.Results):
         self._reshard()
         self._regroup()
 
-    def before_forward(self) -> None:
+    def before_forward(self, batch: object = None) -> None:
         self.look(None)
         self._reshard()
         self.check_for_stall()
@@ -120,6 +148,10 @@ class Run(stored.Results):
         self.engine.show_effective()
         self._adapters.lend(self.optimizers)
         self.roster.watch()
+        if not self._sharded:  # Such a model cannot be copied.
+            self._norms.note_modes()
+        if self._norms.live or (self.roster.traced and self.roster.traced.candidates):
+            self.rehearsal.note(batch)
         self.is_training, self.converted = True, None
 
     def before_step(self, optimizer: Optimizer, scale: float | None) -> None:
@@ -139,18 +171,23 @@ class Run(stored.Results):
         self._adapters.lend(self.optimizers)
         self.converted = None
 
-    def after_step(self, position: int, time_left: float | None = None) -> None:
+    def after_step(self, position: int) -> None:
         self.look(None)
-        engine, roster, was_settled = self.engine, self.roster, self.is_settled
+        roster, was_settled = self.roster, self.is_settled
+        self.rehearsal.stop_listening()
         self._reshard()
         self._adapters.close()
         self._bypass.hold()
-        self.pace.advance(position, time_left)
+        if self.pace.advance(position, highest_rate(self.optimizers)) and self.host.prints:
+            messages.say_rate_has_fallen(self.engine, self.pace)
         self._assembly.follow_pace()
-        engine.advance(position)
+        if self.pace.plan.ramp_progress(position) > 0 and self._choose_layers():
+            self._switch_off_layers()
+        self.engine.advance(position)
         self.is_training = False
+        self._follow_with_norms()
         if roster.on_trial:
-            if roster.end_trial(engine.layers):
+            if roster.end_trial(self.engine.layers):
                 self._regroup()
             if not roster.on_trial:
                 warnings.warn_if_mostly_dense(self.engine, roster)
@@ -163,6 +200,7 @@ class Run(stored.Results):
     def rest(self) -> None:
         """End a batch that no optimizer step has followed."""
         self.look(None)
+        self.rehearsal.stop_listening()
         self._reshard()
         self._adapters.close()
         self.engine.swapper.show_hard()
@@ -272,13 +310,16 @@ class Run(stored.Results):
     def finish(self) -> None:
         """Leave the model hard-pruned, complete the flip record, and warn of a missed target."""
         self._recover()
+        self._catch_up_norms()
         engine = self.engine
         if self.host.averages:
             self.mask_swapped_weights()
         delivery.deliver_model(self.model, capture(engine), engine.shards)
         zeros = engine.storage.zeros()  # All ranks count, and one prints.
+        self._measure_speedup()
+        self.rehearsal.forget()
         if self.host.prints:
-            messages.print_result(engine, self.roster.inventory, zeros)
+            messages.print_result(engine, self.roster.inventory, zeros, self._speedup)
         if self.keeper:
             self.keeper.finish()
         warnings.warn_of_spared(self.roster)
@@ -289,6 +330,8 @@ class Run(stored.Results):
         self.look(None)
         self.is_training = True  # It may have come from inside the engine.
         self._recover()
+        self._catch_up_norms()
+        self.rehearsal.forget()
         if self.keeper:
             self.keeper.abort()
         if not self.is_settled:
@@ -297,7 +340,8 @@ class Run(stored.Results):
     def metrics(self, by_layer: bool = True) -> dict[str, float]:
         """The `pruning/*` series. Flips are those since the last call."""
         with self.looking(Look.HARD):
-            return measure(self.engine, self.roster.inventory.size, by_layer)
+            metrics = measure(self.engine, self.roster.inventory.size, by_layer)
+        return metrics | ({"pruning/speedup": self._speedup} if self._speedup else {})
 
     def effective_weights(self) -> dict[str, Tensor]:
         """The weights as training would see them now, on the host."""
@@ -320,10 +364,11 @@ class Run(stored.Results):
         """Unlike `state_dict`, this talks to no other rank."""
         state = self._captured() | {"roster": self.roster.state(), "pace": self.pace.state()}
         state |= {"is_judged": self._is_judged, "adapters": self._adapters.state()}
+        state["has_measured_norms"] = self._has_measured
         if self.keeper:
             state["record"] = self.keeper.recorder.state()
-        if self.roster.wiring:
-            state["wiring"] = self.roster.wiring.state()
+        if self.roster.traced:
+            state["wiring"] = self.roster.traced.state()
         return stored.stamped(state, self.method, self._left_out)
 
     def _state(self) -> State:
@@ -339,14 +384,75 @@ class Run(stored.Results):
         if not self.engine.is_pruned():
             self.engine.swapper.mask_edits(refill=self.host.averages, undoable=undoable)
 
-    def _new_pace(self) -> Pace:
-        host, phases = self.host, self.method.phases()
-        if not self.method.targeted:
-            phases = type(phases)(0, 0, 0, phases.shares)
-        return Pace(phases, host.clock, host.judges.patience, host.open_ended, self.replicated)
+    def _phases(self) -> Phases:
+        phases = self.method.phases()
+        return phases if self.method.targeted else Phases(0, 0, 0, phases.shares)
+
+    def _suit_the_model(self) -> None:
+        traced = self.roster.traced
+        traits = ModelTraits(
+            has_heads=bool(traced and traced.has_heads),
+            rescales_channels=any(isinstance(x, _NormBase) for x in self.model.modules()),
+            has_sgd=all(isinstance(optimizer, SGD) for optimizer in self.optimizers),
+        )
+        self._given = self._given.replaced(model_traits=traits)
+
+    def _choose_layers(self) -> bool:
+        """Returns whether that was still to do."""
+        if not ((traced := self.roster.traced) and traced.candidates):
+            return False
+        from pdp_lightning._channels.shapes import least_needed
+
+        deleted = traced.deleted
+        with self._failures.surviving("rank the layers, so the last ones go"):
+            subject = self.rehearsal.on_latest() or self.rehearsal.on_example()
+            deleted = least_needed(subject.prepared(), traced)
+        deleted = from_first_rank(deleted, self.replicated)
+        self.roster.traced = replace(traced, deleted=deleted, candidates=[])
+        return True
+
+    def _switch_off_layers(self) -> None:
+        self._regroup()
+        self._bypass = Bypass(self.model, self.switched_off)
+        self._bypass.open()
+        if self.host.prints:
+            messages.say_switched_off(self.engine, self.switched_off)
+
+    def _follow_with_norms(self) -> None:
+        """In the first steps of the finished mask, if the run may end before they have followed."""
+        finished_at = self.pace.plan.anneal_end
+        steps, sure = self.engine.position - finished_at, (self.pace.sure_end or 0) - finished_at
+        if 0 <= steps < _MEASURING_STEPS and self._norms.lag_after(sure):
+            self._measure_norms(1 / (steps + 1))
+
+    def _catch_up_norms(self) -> None:
+        """At an ending that was not foreseen. Weights that the user has put in bring their own."""
+        steps, swapper = self.engine.position - self.pace.plan.anneal_end, self.engine.swapper
+        is_stale = self._norms.lag_after(steps) and not self._has_measured
+        if is_stale and not swapper.edited(self.engine.storage.blocks):
+            self._measure_norms(1)
+
+    def _measure_norms(self, share: float) -> None:
+        with self._failures.surviving("measure the statistics of BatchNorm again"):
+            if self.engine.pruned.any() and (subject := self.rehearsal.on_latest()):
+                self._norms.measure(subject.prepared(), share)
+                self._has_measured = self.is_settled
+
+    def _measure_speedup(self) -> None:
+        goal, wiring, cost = self.method.speedup, self.roster.wiring, self.engine.cost
+        if not (goal and wiring and cost and self.is_settled) or self._speedup:
+            return
+        from pdp_lightning._channels.latency import time_pruned
+
+        with self._failures.surviving("time the pruned model"):
+            small, dense = (self.rehearsal.on_example().prepared() for _ in range(2))
+            self._speedup = time_pruned(small, dense, wiring, 1 / cost)
+        if measured := from_first_rank(self._speedup, self.replicated):
+            warnings.warn_if_too_slow(goal, measured)
+        self._speedup = measured
 
     def _start(self) -> None:
-        self._bypass = Bypass(self.model, self.roster.wiring.deleted if self.roster.wiring else [])
+        self._bypass = Bypass(self.model, self.switched_off)
         self.is_started = True
         self.hold_judges()
         if self.host.prints:
@@ -362,6 +468,7 @@ class Run(stored.Results):
         self._adapters.close()
         self._bypass.hold()
         self.roster.stop_watching()
+        self.rehearsal.stop_listening()
         if self.is_training:
             self.engine.recover()
         self.is_training = False

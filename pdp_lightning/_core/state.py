@@ -14,7 +14,7 @@ from pdp_lightning._weights.layers import Layer
 from pdp_lightning.files import check_version
 
 FORMAT = "pdp-lightning"
-VERSION = 3
+VERSION = 4
 
 
 class Results:
@@ -72,6 +72,9 @@ def migrated(state: State) -> State:
             "gradient_limit": math.inf,
             "is_judged": state["position"] >= state["plan"]["anneal_end"],
         }
+    if state["version"] == 3:
+        pace = state["pace"] | {"watch": {"seconds": state["pace"]["seconds"]}, "rate": {}}
+        state = state | {"version": 4, "pace": pace, "has_measured_norms": False}
     return state
 
 

@@ -8,19 +8,17 @@ from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core.pace import Pace
 from pdp_lightning._core.roster import NO_GRADIENT, Roster, listed
 from pdp_lightning._engine.engine import Engine
-from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method
-from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._patterns.budget import LOWEST
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import EXCLUDED, Layer
 
-# Fewer zeros than this in a model are taken for chance, not for earlier pruning.
-PRUNED_BEFORE = 0.05
+_MEANT = Wiring.OUTPUTS, Wiring.DELETED, Wiring.UNDECIDED
+_NEAR_ENOUGH = 0.85
 
 
 def warn_of_unfit(method: Method, unfit: Mapping[Layer, str], known: Collection[str]) -> None:
-    news = {x: why for x, why in unfit.items() if x.name not in known and why != Wiring.OUTPUTS}
+    news = {x: why for x, why in unfit.items() if x.name not in known and why not in _MEANT}
     if method.tracing and method.tracing.heads:  # The plan lists what merely has no units.
         news = {x: why for x, why in news.items() if why.startswith(Wiring.FIXED_HEADS)}
     if news:
@@ -47,20 +45,13 @@ def warn_if_mostly_dense(engine: Engine, roster: Roster) -> None:
         )
 
 
-def warn_of_adapters(engine: Engine, roster: Roster) -> None:
-    adapters = [layer.name for layer in engine.layers if "lora_" in layer.name.lower()]
-    frozen = sum(layer.size for layer in roster.idle)
-    if any(layer.adapters for layer in engine.layers):
-        if frozen > engine.sizes.sum() and engine.method.include is None:
-            warn(
-                "Most weights have no LoRA adapter, so they stay dense and do not count towards "
-                f'the target: {listed(roster.idle)}. Use target_modules="all-linear".'
-            )
-    elif adapters and frozen:
+def warn_if_mostly_unadapted(engine: Engine, roster: Roster) -> None:
+    is_mostly_frozen = sum(layer.size for layer in roster.idle) > engine.sizes.sum()
+    has_adapters = any(layer.adapters for layer in engine.layers)
+    if has_adapters and is_mostly_frozen and engine.method.include is None:
         warn(
-            f"LoRA adapters such as {adapters[0]} are pruned, and the frozen weights are not. "
-            "Merging adds a dense product to dense weights, so the merged model has no zeros. For "
-            "a sparse model, use PEFT's LoRA, or merge first and prune in a further run."
+            "Most weights have no LoRA adapter, so they stay dense and do not count towards "
+            f'the target: {listed(roster.idle)}. Use target_modules="all-linear".'
         )
 
 
@@ -75,26 +66,11 @@ def warn_if_not_taken_over(names: Collection[str], roster: Roster) -> None:
         warn(f"A pruned layer was replaced, and the new one is dense: {listed(idle)}.")
 
 
-def compare_lengths(state: State, pace: Pace) -> None:
-    """A run that is resumed with other limits keeps its saved plan, if that fits."""
-    saved, now = Clock(**state["clock"]), pace.clock
-    if saved.expected and (saved.epochs, saved.max_steps) != (now.epochs, now.max_steps):
-        verb = "keeps" if pace.plan.anneal_end == state["plan"]["anneal_end"] else "shortens"
+def warn_if_too_slow(goal: float, measured: float) -> None:
+    if measured < _NEAR_ENOUGH * goal:
         warn(
-            f"The saved run had {saved.total} steps, and this one has {now.total or 'no limit'}. "
-            f"Pruning {verb} the saved schedule, which ends at step {pace.plan.anneal_end}."
-        )
-
-
-def warn_if_pruned_before(engine: Engine) -> None:
-    if engine.method.keep_zeros:
-        return
-    zeros, sizes = engine.storage.zeros(), engine.sizes
-    share = zeros[zeros < sizes].sum() / sizes.sum()
-    if share >= PRUNED_BEFORE:
-        warn(
-            f"{share:.1%} of the prunable weights are zero already, and may now regrow. "
-            "Pass keep_zeros=True to hold them at zero."
+            f"A shrunk copy is {measured:.2f} times as fast, short of speedup={goal:g}. Check it "
+            f"with measure_speedup, and if that agrees, ask for about {goal * goal / measured:.1f}."
         )
 
 

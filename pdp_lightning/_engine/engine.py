@@ -60,14 +60,14 @@ class Engine:
     @property
     def cost(self) -> float | None:
         """The share of the operations or of the time that is left, under a budget."""
-        allocation = self.allocation
-        return (
-            allocation.costs.share(allocation.current) if isinstance(allocation, Budget) else None
-        )
+        if not isinstance(allocation := self.allocation, Budget):
+            return None
+        return 1.0 if self._wiring.candidates else allocation.costs.share(allocation.current)
 
     @property
     def at_target(self) -> bool:
-        return not self.method.targeted or self.chooser.is_whole(self.fraction)
+        is_whole = not self.method.targeted or self.chooser.is_whole(self.fraction)
+        return is_whole and not self._wiring.candidates
 
     @property
     def settled(self) -> bool:
@@ -192,6 +192,7 @@ class Engine:
         if isinstance(method, LayerLearner) and not method.targeted:
             choice = chooser.choose_below(method.thresholds(self.formulas.numbers, self.thresholds))
         else:
+            chooser.spare_frozen(self.pruned)
             choice = chooser.choose(fraction)
         self._committing = choice, fraction
         self._apply(choice, fraction, self.shards)

@@ -13,15 +13,21 @@ from torch import Tensor, nn
 
 from pdp_lightning._channels.bypass import Bypass
 from pdp_lightning._channels.configs import apply, fit_configs, fit_depth
-from pdp_lightning._channels.depth import Seen, delete, find_levels, in_order_of_deletion
-from pdp_lightning._channels.dry_run import Observation, Subject, copy_of
+from pdp_lightning._channels.depth import (
+    Seen,
+    can_move_up,
+    delete,
+    find_levels,
+    in_order_of_deletion,
+)
+from pdp_lightning._channels.dry_run import Observation, Subject, copy_of, twin_of
 from pdp_lightning._channels.graph import find_wiring
 from pdp_lightning._channels.outputs import call, keeping_modes, relative_change, tolerance_of
 from pdp_lightning._channels.shapes import EVEN_SHAPES
 from pdp_lightning._channels.sizes import can_shrink
 from pdp_lightning._channels.surgery import Anatomy, Removal
 from pdp_lightning._channels.ties import Level, Wiring
-from pdp_lightning._channels.tracing import can_be_emptied, twin_of
+from pdp_lightning._channels.tracing import can_be_emptied
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
 from pdp_lightning._weights.structure import repeated_modules
@@ -51,7 +57,7 @@ def shrink(model: Model, example_input: Any) -> Model:
         if is_shallower := _delete_idle_layers(subject, expected):
             expected = subject.observe()
         anatomy = Anatomy(small)
-        wiring = find_wiring(twin_of(small, example_input).prepared())
+        wiring = find_wiring(twin_of(small, example_input).without_zeros().prepared())
         removal = _removal(small, wiring, may_be_empty=is_shallower)
         _spare_last_channels(subject, expected, removal)
         removal, changes = fit_configs(anatomy, removal)
@@ -99,13 +105,18 @@ def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
 
 
 def _deleted_layers(model: nn.Module, state_dict: Mapping[str, Tensor]) -> list[Level]:
-    """Shrinking keeps one layer of a list and closes the gaps, so only its end can be missing."""
+    """Shrinking keeps one layer of a list, and closes the gaps between layers that are alike."""
     lists: dict[str, list[Level]] = defaultdict(list)
     for path, _ in repeated_modules(model):
         if (parts := plain_name(path).rpartition("."))[2].isdigit():
             lists[parts[0]].append(Level(plain_name(path)))
-    ends = (reversed(levels[1:]) for levels in lists.values())
-    return [x for end in ends for x in takewhile(lambda y: not any(map(y.holds, state_dict)), end)]
+    gone: list[Level] = []
+    for path, levels in lists.items():
+        absent = [level for level in levels if not any(map(level.holds, state_dict))]
+        if can_move_up(Anatomy(model).module(path)):
+            absent = list(takewhile(absent.__contains__, reversed(levels)))
+        gone += absent[: len(levels) - 1]
+    return gone
 
 
 def _delete_idle_layers(subject: Subject, expected: Observation) -> bool:
@@ -116,7 +127,8 @@ def _delete_idle_layers(subject: Subject, expected: Observation) -> bool:
         params = anatomy.module(seen.level.path).parameters()
         return seen.is_identity or not any(param.any() for param in params if param.ndim > 1)
 
-    if not (levels := in_order_of_deletion(anatomy, list(filter(is_idle, find_levels(subject))))):
+    idle = [seen.level for seen in find_levels(subject) if is_idle(seen)]
+    if not (levels := in_order_of_deletion(anatomy, idle)):
         return False
     moved = Bypass(subject.model, levels).moved
     norms = {home: anatomy[host].detach() for home, host in moved.items()}

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from pdp_lightning._channels.dry_run import Subject, copy_of
 from pdp_lightning._channels.outputs import call
 from pdp_lightning._channels.sizes import keep_from_fused_kernels
-from pdp_lightning._channels.timing import median_seconds
+from pdp_lightning._channels.timing import least_seconds
 from pdp_lightning._warn import warn
 from pdp_lightning._weights.layers import input_axis, is_linear
 
@@ -114,5 +114,5 @@ def _is_candidate(layer: Any) -> bool:
 @torch.no_grad()
 def _if_faster(layer: Any, inputs: Tensor) -> SparseLinear | None:
     sparse = SparseLinear(layer.weight.movedim(input_axis(layer), 1), layer.bias).eval()
-    times = median_seconds([lambda: layer(inputs), lambda: sparse(inputs)], _PATIENCE_SECONDS)
+    times = least_seconds([lambda: layer(inputs), lambda: sparse(inputs)], _PATIENCE_SECONDS)
     return sparse if times[1] < times[0] else None

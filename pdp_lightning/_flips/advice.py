@@ -6,17 +6,14 @@ import numpy as np
 
 from pdp_lightning._flips.record import Record
 
-KINDS = ("Wide soft-to-hard gap", "Nearly empty layer", "The mask froze", "The mask was still")
+KINDS = ("Wide soft-to-hard gap", "Nearly empty layer")
 WIDE_GAP = 0.1
 # The allocation's floor is 0.1.
 _EMPTY_RELATIVE_DENSITY = 0.12
-_SHORTEST_RUN = 200
-_FROZEN_BEFORE = 0.5
-_CHURN_PER_STEP = 0.01
 
 
 def advise(record: Record) -> list[str]:
-    findings = (_wide_gap, _empty_layers, _frozen, _churning)
+    findings = (_wide_gap, _empty_layers)
     return [text for finding in findings if (text := finding(record))]
 
 
@@ -44,34 +41,3 @@ def _empty_layers(record: Record) -> str | None:
         f"Nearly empty layer: {', '.join(listed)}{more}. If the metric suffers, use "
         'allocation="erk", give the layer a ratio of its own, or exclude it.'
     )
-
-
-def _frozen(record: Record) -> str | None:
-    steps, flips = record.steps, record.flips().sum(1)
-    # A mask that was asked to stand still, or to be chosen at one stroke, is no finding.
-    if not (_judged(record) and flips[1:].any()) or record.method == "Random":
-        return None
-    last = steps[np.flatnonzero(flips)[-1]]
-    if (share := (last - steps[0]) / (steps[-1] - steps[0])) >= _FROZEN_BEFORE:
-        return None
-    return (
-        f"The mask froze early: no decision has changed since step {last:,}, {share:.0%} of the "
-        "way through. A longer ramp or a higher learning rate lets the loss revise it."
-    )
-
-
-def _churning(record: Record) -> str | None:
-    if not _judged(record) or record.steps[-2] < record.plan["ramp_end"]:
-        return None
-    rate = record.flips()[-1].sum() / record.spans[-1]
-    kept = record.sizes.sum() - record.points("pruned")[-1].sum()
-    if rate < max(_CHURN_PER_STEP * kept, 5):
-        return None
-    return (
-        f"The mask was still churning at the end: {rate:,.0f} flips a step, against {kept:,} kept "
-        "weights. Let the learning rate decay, so that the model can settle on one mask."
-    )
-
-
-def _judged(record: Record) -> bool:
-    return record.finished and record.steps[-1] - record.steps[0] >= _SHORTEST_RUN

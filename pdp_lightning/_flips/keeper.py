@@ -33,11 +33,13 @@ class RecordKeeper:
         self._gap: tuple[int, float] | None = None
         """With the position at which the run finished."""
 
-    def restart(self, candidates: Sequence[Layer]) -> None:
+    def restart(self, candidates: Sequence[Layer], replaces: bool) -> None:
         """A record can gain layers but not lose any, so a new one takes over."""
-        if self._next_write:
+        if self._next_write and not replaces:
             self._write()
-        self.recorder = Recorder(candidates, None)
+        old, self.recorder = self.recorder, Recorder(candidates, None)
+        if replaces:
+            self.recorder.id = old.id
 
     def is_due(self) -> bool:
         return self.recorder.is_due()

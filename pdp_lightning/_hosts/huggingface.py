@@ -98,10 +98,11 @@ class _Training:
             soft_validation=callback.soft_validation,
         )
         self.run = Run(trainer.model, [optimizer], callback.method, host)
+        self.run.rehearsal.example = callback.example_input
         if saved := optimizer.param_groups[0].pop(_STATE_KEY, None):
             self.run.resume(saved)
         else:
-            self.run.trace(callback.example_input)
+            self.run.trace()
             self.run.begin(origin=trainer.state.global_step)
 
         self._wrappers.enter_context(optimizer.register_state_dict_post_hook(self._add_state))

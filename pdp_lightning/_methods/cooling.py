@@ -100,6 +100,8 @@ class Cooled(Scored):
         check_positive("final_temperature", self.final_temperature, cold)
 
     def _defaults(self) -> _Defaults:
+        if self.tracing and self.tracing.heads and not self.model_traits.has_heads:
+            return _Defaults("sensitivity", Shares(warmup=0.25, ramp=0.05, anneal=0.03), 0.3, 0.1)
         if self.tracing and self.tracing.heads:
             return _Defaults("sensitivity", Shares(warmup=0.1, ramp=0.3, anneal=0.2), 0.3, 0.1)
         if isinstance(self.unit, Channel):
@@ -112,4 +114,9 @@ class Cooled(Scored):
         # drown out the few that are kept.
         kept = self.budget or 1 - (self.sparsity or 0)
         hot = min(1.0, round(math.sqrt(10 * kept), 2) or 0.01)
-        return _Defaults("lookahead", shares, hot, round(hot / 20, 4))
+        cold = hot / 20
+        if self.model_traits.rescales_channels:
+            # Whole channels can live just below a warm threshold, and die when the mask hardens.
+            # SGD lifts them over it, unless the mask was very hot.
+            cold = min(cold, 0.005 / hot**2 if self.model_traits.has_sgd else 0.001)
+        return _Defaults("lookahead", shares, hot, round(cold, 4))

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, Field, FrozenInstanceError, dataclass, field, f
 from functools import cached_property
 from math import inf
 from numbers import Real
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 from torch import nn
 from typing_extensions import Self
@@ -33,6 +33,13 @@ def added(default: Any, before: Any) -> Any:
     Its checkpoints go on with that value, and a run that has it keeps the name it had then.
     """
     return field(default=default, metadata={"before": before})
+
+
+class ModelTraits(NamedTuple):
+    has_heads: bool = True
+    rescales_channels: bool = False
+    """As BatchNorm does, which makes up for any mask above zero."""
+    has_sgd: bool = False
 
 
 @dataclass
@@ -82,6 +89,8 @@ class Settings:
     shares: ClassVar[Shares] = Shares()
     """The default phases."""
     _frozen = _is_resolved = False
+    model_traits = ModelTraits()
+    """What the defaults may depend on, once a run has seen its model."""
 
     def __post_init__(self) -> None:
         self.resolved()

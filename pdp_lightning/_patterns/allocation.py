@@ -52,7 +52,7 @@ class Allocation:
         self.start = held.copy()
         self.final = np.full(len(pools), SHARED)
         floor = np.maximum(1, sizes * (1 - (sparsity or 0)) * _MIN_RELATIVE_DENSITY).astype(int)
-        self.cap = np.maximum(sizes - floor, held)
+        self.cap = self._usual_cap = np.maximum(sizes - floor, held)
         self._pinned = np.zeros(len(pools), bool)
 
         if isinstance(spec, Mapping):
@@ -94,6 +94,18 @@ class Allocation:
 
     def is_whole(self, fraction: float) -> bool:
         return self.count(fraction) == self.total
+
+    def spare(self, frozen: Array, pruned: Array) -> None:
+        """Frozen weights cannot grow as the others do, so one ranking would take them all.
+
+        Such a pool gives up no more than the average share, or than it has already.
+        """
+        self.cap, shared = self._usual_cap, self.final == SHARED
+        if (frozen & shared).any():
+            due = self._quotas(1.0)[1]
+            fair = np.ceil(self.sizes * due / self.sizes[shared].sum()).astype(int)
+            cap = np.where(frozen, np.minimum(np.maximum(fair, pruned), self.cap), self.cap)
+            self.cap = cap if cap[shared].sum() >= due else self.cap
 
     def choose(self, fraction: float, select: Select) -> Selection:
         """Rank the shared layers together. One that would pass its cap is pinned to it instead."""

@@ -98,6 +98,9 @@ class Budget(Allocation):
     def is_whole(self, fraction: float) -> bool:
         return self.costs.share(self.current) <= self.macs
 
+    def spare(self, frozen: Array, pruned: Array) -> None:
+        """Worth is relative to a unit's own pool, so a frozen one holds its own."""
+
     def choose(self, fraction: float, select: Select) -> Selection:
         if (self.final == SHARED).any():
             counts, aims = self._plan(fraction)

@@ -78,8 +78,11 @@ class Chooser:
 
     def restart(self, pruned: Array) -> None:
         """Begin a new ramp at each layer's `pruned` weights."""
-        weights_per_unit = self.storage.sizes[self.roots] // self.allocation.sizes
-        self.allocation.start = pruned[self.roots] // weights_per_unit
+        self.allocation.start = self._in_units(pruned)
+
+    def spare_frozen(self, pruned: Array) -> None:
+        frozen = [not pool.layers[0].trained.requires_grad for pool in self.pools]
+        self.allocation.spare(np.array(frozen), self._in_units(pruned))
 
     def is_whole(self, fraction: float) -> bool:
         """Whether the mask at `fraction` of the ramp meets the target."""
@@ -128,6 +131,9 @@ class Chooser:
     def cut(self, block: Block, cooled: float, traced: bool = False) -> BlockCut:
         """Only a `traced` one can apply the chain rule."""
         return BlockCut(self, block, cooled, traced)
+
+    def _in_units(self, pruned: Array) -> Array:
+        return pruned[self.roots] // (self.storage.sizes[self.roots] // self.allocation.sizes)
 
     def _weight_scores(self, block: Block, span: slice) -> Tensor:
         if self.scorer.ranked and len(range(len(block.keep))[span]) == len(block.keep):

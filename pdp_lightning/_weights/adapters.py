@@ -229,6 +229,17 @@ def check_adapters(inventory: Inventory, needs_trace: bool, frozen_too: bool = F
         )
 
 
+def refuse_unknown_adapters(layers: Iterable[Layer], frozen: Iterable[Layer]) -> None:
+    holders = {x.name[:at]: x for x in layers if (at := x.name.lower().find("lora_")) >= 0}
+    for name in (layer.name for layer in frozen):
+        if found := next((x for holder, x in holders.items() if name.startswith(holder)), None):
+            raise ValueError(
+                f"{found.name} adapts the frozen {name}, and is not PEFT's. Pruning it would leave "
+                "the merged model without zeros. Use PEFT's LoRA, or merge first and prune in a "
+                'further run. To prune the adapters themselves, pass include="*lora_*".'
+            )
+
+
 def _widen(param: Any) -> None:
     """A GradScaler refuses to unscale float16, whose small numbers would vanish."""
     param.grad.data = param.grad.data.float()

@@ -20,6 +20,7 @@ class MergedWeight(AuxiliaryTrainingWrapper):
     as the base layer's weight, in a model that knows nothing of this library.
     """
 
+    wrapper: Any
     __getattr__ = nn.Module.__getattr__
 
     def __init__(self, wrapper: Any, adapter: str, original: Tensor) -> None:
@@ -46,7 +47,7 @@ class MergedWeight(AuxiliaryTrainingWrapper):
             )
         return known[0]
 
-    def adapter_state_dict(self, adapter_name: str, state_dict: object) -> dict[str, Tensor]:
+    def adapter_state_dict(self, adapter_name: str, state_dict: object = None) -> dict[str, Tensor]:
         if adapter_name != self.adapter:
             return {}
         self._original()

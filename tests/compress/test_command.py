@@ -25,7 +25,7 @@ WORDS = [f"w{number}" for number in range(20)]
 @pytest.fixture(autouse=True)
 def _quick(request, monkeypatch):
     """Exporting to ONNX takes seconds, so one test does it for all."""
-    monkeypatch.setattr(rivals, "median_seconds", lambda calls, _: [1] * len(calls))
+    monkeypatch.setattr(rivals, "least_seconds", lambda calls, _: [1] * len(calls))
     if "int8" not in request.node.name:
         monkeypatch.setattr(command, "_int8_rival", lambda *_: {})
     words = Random(0)

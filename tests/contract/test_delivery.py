@@ -270,7 +270,7 @@ def test_a_model_that_stays_mostly_dense_is_warned_of(recwarn):
         fit(PDPCallback(0.8), model=Net(Lookup), data=loader(2))
 
 
-def test_lora_is_warned_of_at_the_start():
+def test_a_lora_that_is_not_pefts_is_refused():
     class LoRA(nn.Module):
         def __init__(self):
             super().__init__()
@@ -280,5 +280,6 @@ def test_lora_is_warned_of_at_the_start():
         def forward(self, inputs):
             return self.base_layer(inputs) + self.lora_B(self.lora_A(inputs))
 
-    with pytest.warns(UserWarning, match="merged model has no zeros.*merge first"):
-        fit(PDPCallback(0.5), model=Net(LoRA), max_steps=1)
+    with pytest.raises(ValueError, match=r"without zeros.*merge first"):
+        fit(PDPCallback(0.5), model=Net(LoRA))
+    assert zeros(fit(PDPCallback(0.5, include="*lora_*"), model=Net(LoRA))) == 17

@@ -113,8 +113,7 @@ def test_other_settings_are_named(method):
     other = next(other for other in METHODS.values() if other is not method)
     with pytest.raises(ValueError, match="method was"):
         fit(other(0.8), ckpt_path="step=16.ckpt")
-    with pytest.warns(UserWarning, match="shortens the saved schedule"):
-        assert zeros(fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)) == 720
+    assert zeros(fit(timed(method, 0.8), ckpt_path="step=16.ckpt", max_steps=20)) == 720
 
 
 def test_another_model_is_named():
@@ -134,7 +133,7 @@ def test_a_newer_format_is_refused():
     checkpoint = load("new.ckpt")
     pruning_state(checkpoint)["version"] += 1
     torch.save(checkpoint, "new.ckpt")
-    with pytest.raises(ValueError, match=r"format version 4.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 5.*Upgrade"):
         fit(PDPCallback(0.8), ckpt_path="new.ckpt")
 
 
@@ -143,8 +142,7 @@ def test_a_finished_run_can_be_extended(data):
     fit(PDPCallback(0.8), data=data(), max_steps=40).trainer.save_checkpoint("done.ckpt")
     log = Recorder()
     options = {"max_epochs": 8, "max_steps": 64, "logger": log, "log_every_n_steps": 1}
-    with pytest.warns(UserWarning, match="keeps the saved schedule"):
-        model = fit(PDPCallback(0.8), data=data(), ckpt_path="done.ckpt", **options)
+    model = fit(PDPCallback(0.8), data=data(), ckpt_path="done.ckpt", **options)
     assert model.global_step > 56
     assert log.series("sparsity") == [0.8] * (model.global_step - 39)
 

@@ -242,7 +242,6 @@ def test_one_callback_fits_twice_and_keeps_no_old_model():
     assert weight() is None
 
 
-@pytest.mark.filterwarnings("ignore:The saved run had")
 def test_one_trainer_fits_twice():
     log = Recorder()
     trainer = make_trainer(PDPCallback(0.8), logger=log, log_every_n_steps=1)

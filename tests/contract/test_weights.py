@@ -137,8 +137,7 @@ def test_a_pruned_model_without_or_beyond_keep_zeros():
     model = fit(PDPCallback(0.6))
     with pytest.raises(ValueError, match=r"holds 540 zeros.*Ask for sparsity=0\.6 or more"):
         fit(PDPCallback(0.5, keep_zeros=True), model=model)
-    with pytest.warns(UserWarning, match="60.0% .* zero already.*keep_zeros=True"):
-        assert zeros(fit(PDPCallback(0.5), model=model)) == 450
+    assert zeros(fit(PDPCallback(0.5), model=model)) == 450
 
 
 def test_a_layer_initialized_to_zero_is_not_held():

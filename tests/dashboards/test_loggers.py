@@ -20,7 +20,7 @@ from pdp_lightning import PDPCallback, soft_mask
 from pdp_lightning._flips import pictures
 from pdp_lightning._flips.advice import KINDS
 from pdp_lightning._hosts.lightning import reporting
-from pdp_lightning.baselines import FeatherCallback, MagnitudeCallback, OptGCallback, RandomCallback
+from pdp_lightning.baselines import MagnitudeCallback, OptGCallback, RandomCallback
 from pdp_lightning.experiments.report.workspace import build_workspace
 from tests.support import wandb_runs
 from tests.support.commands import refused
@@ -151,8 +151,6 @@ def advice(callback, lr=0.05, decay=0.97):
         (lambda: PDPCallback(0.8), {}, None),
         (lambda: RandomCallback(0.8, warmup=0, ramp=5), {}, None),
         (lambda: MagnitudeCallback(0.8, warmup=0, ramp=0), {"lr": 0}, None),
-        (lambda: MagnitudeCallback(0.8, warmup=0, ramp=40), {"lr": 0}, "since step 40, 20% of"),
-        (lambda: FeatherCallback(0.8), {"lr": 0.3, "decay": 1}, "still churning at the end"),
         (
             lambda: PDPCallback(allocation={"net.0": 0.99, "*": 0.5}),
             {},

@@ -34,8 +34,8 @@ def images(seed):
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     for module in (latency, timing):
-        monkeypatch.setattr(module, "median_seconds", Machine().seconds)
-    monkeypatch.setattr(speed, "median_seconds", lambda calls, _: [8, 4, 1])
+        monkeypatch.setattr(module, "least_seconds", Machine().seconds)
+    monkeypatch.setattr(speed, "least_seconds", lambda calls, _: [8, 4, 1])
 
 
 def results():

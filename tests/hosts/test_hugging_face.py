@@ -193,7 +193,7 @@ def test_after_an_exception_the_model_is_pruned_and_nothing_of_ours_is_left(even
     assert not {"training_step", "evaluate", "save_model"} & vars(trainer).keys()
 
 
-@pytest.mark.filterwarnings("ignore:Training was interrupted", "ignore:.*zero already")
+@pytest.mark.filterwarnings("ignore:Training was interrupted")
 def test_after_ctrl_c_a_new_trainer_saves_its_own_weights():
     model = bert()
     with pytest.raises(KeyboardInterrupt):

@@ -64,6 +64,30 @@ def test_the_first_limit_counts(host, epochs, steps):
     assert run.steps == steps
 
 
+@pytest.mark.parametrize("delays", [{1: 100}, {1: 60, 2: 40}, {12: 100}], ids=str)
+@each_host
+def test_a_delay_is_not_taken_for_the_speed(host, delays):
+    prompt = Script(max_time=200).run(host)
+    delayed = Script(max_time=300, delays=delays).run(host)
+    assert_finished(delayed)
+    assert delayed.settled_at == pytest.approx(prompt.settled_at, abs=5)
+
+
+@pytest.mark.parametrize("seconds_per_step", [4, 6, 20])
+@each_host
+def test_a_time_limit_of_a_few_steps(host, seconds_per_step):
+    assert_finished(run := Script(max_time=10, seconds_per_step=seconds_per_step).run(host))
+    assert run.steps == math.ceil(10 / seconds_per_step)
+
+
+@each_host
+def test_a_resumed_run_knows_its_whole_time_limit(host):
+    script = Script(max_time=170, patience=4, loss=lambda step: max(52 - step, 0), save_at=100)
+    whole, resumed = script.run(host), replace(script, resume_at=100).run(host)
+    assert resumed.settled_at == whole.settled_at == 120
+    assert_same(resumed.weights, whole.weights)
+
+
 @each_host
 def test_phases_in_time(host):
     in_time = Script(10, phases={"warmup": "12 s", "ramp": "0.5 minutes", "anneal": 8})

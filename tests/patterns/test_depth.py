@@ -10,7 +10,7 @@ from torch import nn
 from pdp_lightning import PDP, PDPCallback, Pruner, compress, load_shrunk, shrink
 from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, operations, randomized
-from tests.support.training import Net, assert_same, fit
+from tests.support.training import Net, assert_same, fit, train
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
 BERT = "BertForSequenceClassification"
@@ -18,7 +18,7 @@ BERT = "BertForSequenceClassification"
 
 def started(model, inputs, **options):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    method = PDP(pattern="channel", **options)
+    method = PDP(pattern="channel", warmup=0, **options)
     Pruner(model, optimizer, method, 100, example_input=inputs).before_forward()
     return model.eval()
 
@@ -124,11 +124,53 @@ def test_in_lightning_it_is_announced_resumed_and_shrunk(capsys):
 
     model = run(ModelCheckpoint(".", "{step}", save_top_k=-1), enable_progress_bar=True).eval()
     assert "for shrink to delete: net.2." in " ".join(capsys.readouterr().out.split())
-    assert_same(run(ckpt_path="step=8.ckpt"), model)
+    for step in (8, 16):  # Before the layers are chosen, and after.
+        assert_same(run(ckpt_path=f"step={step}.ckpt"), model)
     small = shrink(model, INPUTS)
     assert len(small.net[2]) == 2
     assert 0.45 <= operations(small, INPUTS) / operations(model, INPUTS) <= 0.5
     torch.testing.assert_close(small(INPUTS), model(INPUTS), atol=1e-4, rtol=1e-4)
+
+
+class Dilated(nn.Module):
+    """Most of its cost follows no width. Only one with the right dilation can solve the task."""
+
+    def __init__(self, dilation):
+        super().__init__()
+        self.mix = nn.Conv1d(16, 16, 3, padding=dilation, dilation=dilation)
+        self.up, self.down = nn.Conv1d(16, 4, 1), nn.Conv1d(4, 16, 1)
+
+    def forward(self, x):
+        return x + self.mix(x).relu() + self.down(self.up(x).relu())
+
+
+def echoes(dilations):
+    layers = nn.Sequential(*map(Dilated, dilations))
+    return nn.Sequential(nn.Conv1d(4, 16, 1), layers, nn.GroupNorm(1, 16), nn.Conv1d(16, 4, 1))
+
+
+def echo_data():
+    """Each label is the token six places earlier."""
+    tokens = torch.randint(4, (16, 8, 22), generator=torch.Generator().manual_seed(0))
+    return [(nn.functional.one_hot(x[:, 6:]).mT.float(), x[:, :-6]) for x in tokens]
+
+
+@pytest.mark.parametrize("dilations", [(1, 2, 6), (6, 1, 2), (1, 6, 2)], ids=str)
+def test_from_scratch_the_layer_that_the_task_needs_stays(dilations):
+    def accuracy(seed, **options):
+        model = train(PDPCallback(macs=0.7, pattern="channel", **options), build(seed), data, 200)
+        small = shrink(model.eval(), data[0][0])
+        assert len(small.net[1]) == 2
+        assert_same(load_shrunk(build(seed), small.state_dict())(data[0][0]), small(data[0][0]))
+        return (small(data[0][0]).argmax(1) == data[0][1])[:, 6:].float().mean()
+
+    def build(seed):
+        return Net(lambda: echoes(dilations), lambda x: torch.optim.Adam(x, 0.01), seed)
+
+    data = echo_data()
+    assert min(accuracy(seed) for seed in range(2)) == 1
+    if dilations[0] == 1:
+        assert min(accuracy(seed, warmup=0) for seed in range(4)) < 0.5, "on random weights"
 
 
 def test_compress_teaches_the_layers_that_stay():

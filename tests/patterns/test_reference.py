@@ -13,6 +13,8 @@ from tests.patterns.networks import Tangle, groups, tiles
 from tests.support.reference import ANNEAL, RAMP, STEPS, WARMUP, clip, lowest, running_mean
 from tests.support.training import Net, assert_same, fit, loader, timed, zeros
 
+pytestmark = pytest.mark.usefixtures("plain_running_statistics")
+
 
 class Layouts(nn.Module):
     def __init__(self):

@@ -22,7 +22,7 @@ def verdicts(monkeypatch):
         torch.testing.assert_close(calls[0](), calls[1]())
         return [1, 2] if waiting and not waiting.pop(0) else [2, 1]
 
-    monkeypatch.setattr(sparse_cpu, "median_seconds", clock)
+    monkeypatch.setattr(sparse_cpu, "least_seconds", clock)
     return waiting
 
 
@@ -73,7 +73,7 @@ def test_what_cannot_be_done_is_said(verdicts, monkeypatch):
     with pytest.warns(UserWarning, match="No layer is faster"):
         assert "SparseLinear" not in kinds(to_sparse_cpu(pruned(), torch.ones(12)))
     (model := pruned())[0].register_forward_hook(lambda module, inputs, output: output + 1)
-    monkeypatch.setattr(sparse_cpu, "median_seconds", lambda *_: [2, 1])
+    monkeypatch.setattr(sparse_cpu, "least_seconds", lambda *_: [2, 1])
     with pytest.raises(ValueError, match="Running on sparse kernels changes"):
         to_sparse_cpu(model, torch.ones(12))
 
@@ -85,4 +85,4 @@ def test_calls_take_turns_and_one_hiccup_does_not_count(monkeypatch):
     def work():
         now[0] += next(costs)
 
-    assert timing.median_seconds([work, work], patience=1) == [1, 3]
+    assert timing.least_seconds([work, work], patience=1) == [1, 3]

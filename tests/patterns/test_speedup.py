@@ -1,5 +1,6 @@
 """`speedup=`, on a pretended machine whose times follow from the model's shapes."""
 
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -11,10 +12,12 @@ from pdp_lightning import PDP, PDPCallback, compress, measure_speedup, shrink
 from pdp_lightning._channels import latency, timing
 from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, operations
+from tests.patterns.test_depth import echo_data, echoes
 from tests.patterns.test_heads import build
-from tests.support.training import Net, Recorder, assert_same, fit
+from tests.support.training import Net, Recorder, assert_same, fit, on, train
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+LEAST_SECONDS = timing.least_seconds
 pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
 
 
@@ -42,7 +45,7 @@ class Machine(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def machine(monkeypatch):
     for module in (latency, timing):
-        monkeypatch.setattr(module, "median_seconds", (own := Machine()).seconds)
+        monkeypatch.setattr(module, "least_seconds", (own := Machine()).seconds)
     return own
 
 
@@ -78,6 +81,56 @@ def test_whole_layers_go_when_each_call_is_dear(monkeypatch):
     assert measure_speedup(model, small, inputs) >= 0.97 * 1.6
 
 
+@pytest.mark.parametrize("dilations", [(1, 2, 6), (6, 1, 2)], ids=str)
+def test_any_of_the_layers_can_be_the_one_that_stays(dilations, monkeypatch):
+    monkeypatch.setattr(Machine, "per_call", 100_000)
+    model = Net(lambda: echoes(dilations), lambda params: torch.optim.Adam(params, 0.01))
+    (inputs, labels), *_ = data = echo_data()
+    small = shrink(train(PDPCallback(speedup=2), model, data, 200).eval(), inputs)
+    assert [layer.mix.dilation for layer in small.net[1]] == [(6,)]
+    assert torch.equal(small(inputs).argmax(1)[:, 6:], labels[:, 6:])
+
+
+def on_a_busy_machine(monkeypatch, machine, stalls):
+    def rounds(calls, patience):
+        times = np.array(machine.seconds(calls, patience))
+        return times + stalls(random, (10, len(calls))) * times.max()
+
+    random = np.random.default_rng(0)
+    monkeypatch.setattr(timing, "timed_rounds", rounds)
+    monkeypatch.setattr(latency, "least_seconds", LEAST_SECONDS)
+    model = fit(PDPCallback(speedup=2), model=Net(wide), max_steps=12, logger=(log := Recorder()))
+    small = shrink(model, INPUTS)
+    bound = operations(model, INPUTS) / operations(small, INPUTS)
+    return log.series("speedup")[-1], measure_speedup(model, small, INPUTS), bound
+
+
+def test_another_program_that_takes_most_turns(monkeypatch, machine):
+    def stalls(random, shape):
+        return (random.random(shape) < 0.8) * random.uniform(2, 10, shape)
+
+    logged, found, _ = on_a_busy_machine(monkeypatch, machine, stalls)
+    assert 2 <= found <= 2 / 0.9
+    assert logged == pytest.approx(found)
+
+
+def test_timings_that_are_all_noise_give_no_figure_that_the_shape_cannot_have(monkeypatch, machine):
+    def stalls(random, shape):
+        return np.broadcast_to([1, 20], shape)  # The dense model always comes off worse.
+
+    logged, found, bound = on_a_busy_machine(monkeypatch, machine, stalls)
+    assert found > 1.5
+    assert logged <= bound * 1.001
+
+
+def test_the_last_figure_is_measured_and_a_miss_is_said(monkeypatch):
+    slower = on(train_batch_end=lambda *_: monkeypatch.setattr(Machine, "per_call", 30_000))
+    with pytest.warns(UserWarning, match=r"is 1\.\d\d times as fast, short of speedup=2"):
+        model = fit(PDPCallback(speedup=2), slower, model=Net(wide), logger=(log := Recorder()))
+    found = measure_speedup(model, shrink(model, INPUTS), INPUTS)
+    assert log.series("speedup")[-1] == pytest.approx(found)
+
+
 def test_only_forward_is_timed():
     class WithTeacher(Net):
         def training_step(self, batch, batch_idx):
@@ -93,6 +146,7 @@ def test_compress_reports_what_it_measured(capsys):
     assert f"is {found:.2f} times" in " ".join(capsys.readouterr().out.split())
 
 
+@pytest.mark.filterwarnings("ignore:A shrunk copy")
 def test_a_resumed_run_keeps_its_times(monkeypatch):
     saver = ModelCheckpoint(".", "{step}", save_top_k=-1)
     unbroken = fit(PDPCallback(speedup=2), saver, model=Net(wide))

@@ -31,6 +31,7 @@ def deep():
     return model
 
 
+pytestmark = pytest.mark.usefixtures("plain_running_statistics")
 THIRD = Path(__file__).parent / "c2b8a2c"
 CALLS = {
     "pdp": (mlp, lambda: PDPCallback(0.8)),

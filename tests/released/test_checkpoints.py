@@ -27,6 +27,7 @@ from tests.support.training import (
 )
 from tests.test_reference import Garrote
 
+pytestmark = pytest.mark.usefixtures("plain_running_statistics")
 TESTS = Path(__file__).parents[1]
 STEPS = {"allocation": "global", "warmup": 6, "ramp": 18, "schedule": "cubic"}
 HEAT = {"temperature": 0.3, "final_temperature": 0.001}

@@ -11,8 +11,8 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, timer
 
 from pdp_lightning import PDP, PDPCallback, Pruner
-from pdp_lightning._core import pace
-from tests.support.training import Net, load, loader, make_trainer, matrices, on, snapshot
+from pdp_lightning._core import gauges
+from tests.support.training import Net, load, loader, make_trainer, matrices, mlp, on, snapshot
 
 HOSTS = ["lightning", "hugging_face", "loop"]
 
@@ -32,13 +32,19 @@ class Script:
     """From the checkpoint that an earlier run of the script has left."""
     save_at: int | None = None
     lands: bool = False
+    delays: dict = field(default_factory=dict)
+    """The seconds that some steps take besides."""
+    rate: Callable[[int], float] | None = None
+    """The learning rate, by step."""
+    build: Callable[[], torch.nn.Module] = mlp
+    fails_at: int | None = None
 
     def run(self, host):
         """The steps taken, the final and the best weights, and whether the mask is finished."""
         self.step = self.resume_at or 0
-        clock = SimpleNamespace(monotonic=lambda: self.seconds_per_step * self.step)
+        self.settled_at, clock = None, SimpleNamespace(monotonic=self.seconds)
         with ExitStack() as stack:
-            for module in (pace, timer):
+            for module in (gauges, timer):
                 stack.enter_context(patch.object(module, "time", clock))
             model, best, is_settled = getattr(self, host)()
         weights = snapshot(model)
@@ -48,7 +54,20 @@ class Script:
             sparsity=sparsity(weights),
             best=best and sparsity(best),
             is_settled=is_settled,
+            settled_at=self.settled_at,
         )
+
+    def seconds(self):
+        delays = (seconds for step, seconds in self.delays.items() if step <= self.step)
+        return self.seconds_per_step * self.step + sum(delays)
+
+    def count_step(self, optimizer, pruning):
+        self.settled_at = self.settled_at or (self.step if pruning.is_settled else None)
+        if self.step == self.fails_at:
+            raise ZeroDivisionError
+        for group in optimizer.param_groups if self.rate else ():
+            group["lr"] = self.rate(self.step)
+        self.step += 1
 
     def lightning(self):
         script = self
@@ -58,7 +77,7 @@ class Script:
                 self.log("loss", float(script.loss(script.step)))
 
             def on_before_optimizer_step(self, optimizer):
-                script.step += 1
+                script.count_step(optimizer, callback)
 
         def after_step(trainer, model):
             trainer.should_stop |= self.step == self.stop_at
@@ -81,7 +100,8 @@ class Script:
             callback.land()
         saved = self.resume_at and f"step={self.resume_at}.ckpt"
         validation = loader(1) if self.patience else None
-        trainer.fit(model := Scripted(), loader(4), validation, ckpt_path=saved)
+        self.model = model = Scripted(self.build)
+        trainer.fit(model, loader(4), validation, ckpt_path=saved)
         best = judges and trainer.is_global_zero and load(saver.best_model_path)["state_dict"]
         return model, best, callback.is_settled
 
@@ -91,17 +111,17 @@ class Script:
         from pdp_lightning.hf import PruningCallback
 
         class Stepping(hf.TrainerCallback):
-            def on_pre_optimizer_step(_, *args, **kwargs):
-                self.step += 1
+            def on_pre_optimizer_step(_, *args, optimizer, **kwargs):
+                self.count_step(optimizer, callback.pruner)
 
             def on_step_end(_, args, state, control, **kwargs):
                 control.should_training_stop |= self.step == self.stop_at
                 control.should_save |= self.step == self.save_at
 
         class Labelled(torch.nn.Module):
-            def __init__(self):
+            def __init__(self, build):
                 super().__init__()
-                self.net = Net().net
+                self.net = Net(build).net
 
             def forward(self, inputs, labels):
                 logits = self.net(inputs)
@@ -127,8 +147,9 @@ class Script:
         )
         data = [{"inputs": x, "labels": y} for x, y in loader(4 * self.ranks).dataset]
         stoppers = [hf.EarlyStoppingCallback(self.patience)] if self.patience else []
+        self.model = Labelled(self.build)
         trainer = hf.Trainer(
-            Labelled(),
+            self.model,
             arguments,
             train_dataset=data,
             eval_dataset=data[:2],
@@ -141,13 +162,15 @@ class Script:
         return trainer.model, self.patience and snapshot(trainer.model), callback.pruner.is_settled
 
     def loop(self):
-        optimizer, best = (model := Net()).configure_optimizers(), None
+        self.model = model = Net(self.build)
+        optimizer, best = model.configure_optimizers(), None
         shared = torch.nn.parallel.DistributedDataParallel(model) if self.ranks > 1 else model
         limits = {"steps_per_epoch": 4, "max_time": self.max_time, "patience": self.patience}
         pruner = Pruner(shared, optimizer, PDP(0.8, **self.phases), 4 * self.epochs, **limits)
         parts, batches = (model, optimizer, pruner), cycle(loader(4))
         for part, state in zip(parts, load("saved.pt") if self.resume_at else (), strict=False):
             part.load_state_dict(state)
+        self.finish = pruner.finish
         if self.lands:
             pruner.land()
         while not pruner.should_stop:
@@ -156,7 +179,7 @@ class Script:
             pruner.before_forward()
             torch.nn.functional.cross_entropy(shared(inputs), labels).backward()
             pruner.before_step()
-            self.step += 1
+            self.count_step(optimizer, pruner)
             optimizer.step()
             pruner.after_step()
             if self.step == self.stop_at:

@@ -8,7 +8,6 @@ from typing import Any
 import lightning.pytorch as pl
 from torch.nn.parameter import is_lazy
 
-from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core import delivery
 from pdp_lightning._core import state as stored
 from pdp_lightning._engine.state import State
@@ -43,12 +42,12 @@ class Custody:
         if trainer.global_step == 0:
             self._saved, self._was_settled = None, False
 
-    def start(self, trainer: pl.Trainer, wiring: Wiring | None = None) -> None:
+    def start(self, trainer: pl.Trainer, batch: object = None) -> None:
         """A run that has to trace the model first starts with its first batch."""
-        if self._saved or wiring or not self._method.tracing:
+        if self._saved or batch is not None or not self._method.tracing:
             self.fit = fit = Fit(trainer, self._method, self._record, self._soft_validation)
             try:
-                fit.start(self._saved, wiring)
+                fit.start(self._saved, batch)
             except BaseException:
                 fit.close()
                 self.fit = None
@@ -56,17 +55,15 @@ class Custody:
             self._saved, self._shards, self._has_trained = None, fit.run.engine.shards, True
 
     def start_batch(self, trainer: pl.Trainer, batch: Any) -> None:
-        if self.fit is None and (request := self._method.resolved().tracing):
-            from pdp_lightning._hosts.lightning.step_copy import trace_training_step
-
+        if self.fit is None and self._method.tracing:
             # Lazy layers get their channels from the first batch, so the second is traced.
             lazy = any(map(is_lazy, trainer.lightning_module.parameters()))
             if batch is None or (lazy and not trainer.global_step):
                 return
-            self.start(trainer, trace_training_step(trainer, batch, request))
+            self.start(trainer, batch)
         if self.fit:
             self.heed_stops()
-            self.fit.start_batch()
+            self.fit.start_batch(batch)
 
     def heed_stops(self) -> None:
         if self.fit:

@@ -9,7 +9,6 @@ import lightning.pytorch as pl
 import torch
 from torch.optim import Optimizer
 
-from pdp_lightning._channels.ties import Wiring
 from pdp_lightning._core.host import Host
 from pdp_lightning._core.optimizers import repeated_closure
 from pdp_lightning._core.run import Run
@@ -18,6 +17,7 @@ from pdp_lightning._hosts.lightning import averaging, clock
 from pdp_lightning._hosts.lightning.manual import ManualSteps
 from pdp_lightning._hosts.lightning.monitors import Monitors
 from pdp_lightning._hosts.lightning.reporting import Reporter
+from pdp_lightning._hosts.lightning.step_copy import step_copy
 from pdp_lightning._hosts.lightning.stops import Stops
 from pdp_lightning._methods.method import Method
 
@@ -34,6 +34,8 @@ class Fit:
             replicated=trainer.world_size > 1,
             judges=self._monitors,
             folder=partial(self._reporter.folder, record) if record else None,
+            time_left=partial(clock.time_left, trainer),
+            copy=partial(step_copy, trainer),
             prints=trainer.is_global_zero and bar is not None and getattr(bar, "is_enabled", True),
             soft_validation=soft_validation,
             open_ended=limits.epochs != 1,
@@ -46,19 +48,22 @@ class Fit:
         self._manual = ManualSteps(trainer, self.run, self.start_step)
         self._has_stepped = False
 
-    def start(self, saved: State | None, wiring: Wiring | None) -> None:
+    def start(self, saved: State | None, batch: object) -> None:
         run = self.run
-        run.agree_on(wiring)
+        run.rehearsal.example = batch
         if saved:
             self._reporter.steps = saved["steps"]
             run.resume(saved)
         else:
+            run.trace()
             run.begin(clock.origin(run.host.clock, self._trainer))
         if run.keeper:
             run.keeper.name = self._reporter.run_name
         self.stops.heed(wants_landing=False)
 
-    def start_batch(self) -> None:
+    def start_batch(self, batch: object) -> None:
+        if self.run.method.speedup and self.run.rehearsal.example is None:
+            self.run.rehearsal.example = batch
         self._has_stepped = False
         if self._trainer.optimizers != self.run.optimizers:
             self.run.adopt(self._trainer.optimizers)
@@ -66,7 +71,7 @@ class Fit:
         if self.run.host.averages and averaging.is_recalibrating(self._trainer):
             self.run.mask_swapped_weights()
         else:
-            self.run.before_forward()
+            self.run.before_forward(batch)
 
     @torch.compiler.disable
     def start_step(self, optimizer: Optimizer) -> None:
@@ -87,7 +92,7 @@ class Fit:
         run, trainer = self.run, self._trainer
         if self._has_stepped:
             position = clock.position(run.pace.clock, trainer, batch_idx + 1)
-            run.after_step(position, clock.time_left(trainer))
+            run.after_step(position)
         else:
             self._manual.check_for_unseen_steps()
             run.rest()

@@ -1,4 +1,4 @@
-"""Finds a LightningModule's ties by running its `training_step` on a copy."""
+"""Runs a LightningModule's `training_step` on a copy."""
 
 from __future__ import annotations
 
@@ -12,22 +12,12 @@ import lightning.pytorch as pl
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory
-from pdp_lightning._channels.ties import Request, Wiring
-from pdp_lightning._channels.tracing import stand_ins, trace
+from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory, stand_ins
 
 
-def trace_training_step(trainer: pl.Trainer, batch: object, request: Request) -> Wiring:
+def step_copy(trainer: pl.Trainer, batch: object) -> Subject:
     """The model, its metrics, the optimizers and the random state stay as they are."""
-
-    mixed = "mixed" in trainer.precision
-    with nullcontext() if mixed else trainer.precision_plugin.forward_context():
-        return trace(
-            trainer.lightning_module,
-            lambda: _InertCopy(trainer, batch).subject,
-            "training_step",
-            request,
-        )
+    return _InertCopy(trainer, batch).subject
 
 
 class _InertCopy:
@@ -42,6 +32,8 @@ class _InertCopy:
         substitutes = {id(kept): kept for kept in shared} | stand_ins(original)
         self.model = model = copy_of(original, substitutes)
         self._results: list[object] = []
+        is_mixed = "mixed" in trainer.precision
+        self._precision = nullcontext if is_mixed else trainer.precision_plugin.forward_context
         self._forward, self.in_forward = model.forward, False
         self.subject = Subject(model, self.step, batch, lambda: self.in_forward)
 
@@ -59,7 +51,8 @@ class _InertCopy:
             p.kind is Parameter.VAR_POSITIONAL for p in parameters
         )
         try:
-            result = self.model.training_step(*(batch, 0)[: 1 + takes_index])
+            with self._precision():
+                result = self.model.training_step(*(batch, 0)[: 1 + takes_index])
         except Exception as error:
             raise_if_out_of_memory(error)
             # The step may expect more of forward, such as a second head, than evaluation gives.
@@ -69,13 +62,17 @@ class _InertCopy:
         return [*self._results, result]
 
     def _note_outputs(self, *args: Any, **kwargs: Any) -> object:
-        self.subject.forward = self.subject.forward or partial(self._forward, *args, **kwargs)
+        self.subject.forward = self.subject.forward or partial(self._run_forward, args, kwargs)
         outer, self.in_forward = self.in_forward, True
         try:
             self._results.append(outputs := self._forward(*args, **kwargs))
         finally:
             self.in_forward = outer
         return outputs
+
+    def _run_forward(self, args: Any, kwargs: Any) -> object:
+        with self._precision():
+            return self._forward(*args, **kwargs)
 
     def _note_loss(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         self._results.append(loss)
