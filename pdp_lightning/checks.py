@@ -23,9 +23,9 @@ def check_positive(name: str, value: Any, example: float) -> None:
         raise ValueError(f"{name} must be a positive number, such as {example}, not {value!r}.")
 
 
-def check_steps(name: str, value: Any) -> None:
-    if value is not None and not (type(value) is int and value > 0):
-        raise ValueError(f"{name} must be a number of steps, 1 or more, not {value!r}.")
+def check_steps(name: str, value: Any, least: int = 1) -> None:
+    if value is not None and not (type(value) is int and value >= least):
+        raise ValueError(f"{name} must be a number of steps, {least} or more, not {value!r}.")
 
 
 def check_choice(name: str, value: Any, choices: Collection[str], other: str = "") -> None:

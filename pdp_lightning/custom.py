@@ -10,7 +10,7 @@ from pdp_lightning._methods.phases import Shares
 from pdp_lightning._methods.schedule import Clock, Curve, Plan, logistic
 from pdp_lightning._methods.scores import Scored
 from pdp_lightning._methods.settings import added
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.layers import Selectors
 
 if TYPE_CHECKING:

@@ -1,8 +1,5 @@
 """The parts of exporting, for tools that want bytes, times or a look into a checkpoint."""
 
-from pdp_lightning._channels.operations import OperationCounter
-from pdp_lightning._channels.outputs import call, relative_change, tensors_in
-from pdp_lightning._channels.timing import least_seconds, timed_rounds
 from pdp_lightning._export.graphs import (
     as_int8,
     as_onnx,
@@ -12,6 +9,9 @@ from pdp_lightning._export.graphs import (
 )
 from pdp_lightning._export.saved import Matrix, Saved
 from pdp_lightning._export.sparse_file import encode_sparse, is_sparse_file
+from pdp_lightning._structure.operations import OperationCounter
+from pdp_lightning._structure.outputs import call, relative_change, tensors_in
+from pdp_lightning._structure.timing import least_seconds, timed_rounds
 
 __all__ = [
     "Matrix",

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pdp_lightning._patterns.selection import Selection, select
 from pdp_lightning._patterns.spec import Channel, Head, NOfM, parse_pattern, shape_misfit
 from pdp_lightning._weights import layers
-from pdp_lightning._weights.blocks import Block, pack
+from pdp_lightning._weights.chunks import Chunk, pack
 from pdp_lightning._weights.kernels import choose_kernels
 from pdp_lightning._weights.layers import Selectors, plain_name
 from pdp_lightning._weights.shards import Shards
@@ -64,7 +64,7 @@ def pattern_sparsity(pattern: str | None) -> float | None:
 def has_pattern(weight: Tensor | nn.Module, pattern: str, input_axis: int = 1) -> bool:
     """Whether the zeros of a layer's weight form `pattern`, such as "2:4", "4x4" or "channel".
 
-    For N:M, no group has more than N nonzero weights. For blocks and channels, there are zeros,
+    For N:M, no group has more than N nonzero weights. For tiles and channels, there are zeros,
     and all of them lie in whole units. `input_axis` is 0 for transposed convolutions and Conv1D,
     and 2 for a stack of experts with their inputs last. Given the layer itself, this finds it.
     """
@@ -108,18 +108,18 @@ class _Magnitudes:
         self._kernels = choose_kernels(flat.device, [flat.dtype])
         self.dtype = self._kernels.dtype
         self._count = min(round(sparsity * len(flat)), len(flat) - 1)
-        self._blocks = [
-            Block(pieces, flat[span], keep=torch.empty(0))
-            for span, pieces in pack({0: flat.shape}, self._kernels.block_size)
+        self._chunks = [
+            Chunk(pieces, flat[span], keep=torch.empty(0))
+            for span, pieces in pack({0: flat.shape}, self._kernels.chunk_size)
         ]
 
     def select(self) -> Selection:
         groups, counts = np.zeros(1, np.int64), np.array([self._count])
-        return select(self._blocks, self._score, groups, counts, self._kernels, Shards())
+        return select(self._chunks, self._score, groups, counts, self._kernels, Shards())
 
     def keep(self) -> Tensor:
         selection = self.select()
-        return torch.cat([selection.keep(b, self._score, self._kernels) for b in self._blocks])
+        return torch.cat([selection.keep(b, self._score, self._kernels) for b in self._chunks])
 
-    def _score(self, block: Block, span: slice) -> Tensor:
-        return block.weight[span].to(self.dtype).abs()
+    def _score(self, chunk: Chunk, span: slice) -> Tensor:
+        return chunk.weight[span].to(self.dtype).abs()

@@ -97,11 +97,11 @@ def two_devices(accelerator, monkeypatch):
 def use_kernels(monkeypatch):
     """Makes the engine run the given kernels, such as CUDA's, on any device."""
 
-    def use(kind, block_size):
+    def use(kind, chunk_size):
         def choose(device, dtypes):
             wide = torch.float64 in dtypes
             chosen = kind(device, torch.float64 if wide else torch.float32)
-            chosen.block_size = block_size
+            chosen.chunk_size = chunk_size
             return chosen
 
         monkeypatch.setattr(storage, "choose_kernels", choose)
@@ -109,11 +109,11 @@ def use_kernels(monkeypatch):
     return use
 
 
-@pytest.fixture(params=["as chosen", "host, small blocks", "device, small blocks", "device"])
+@pytest.fixture(params=["as chosen", "host, small chunks", "device, small chunks", "device"])
 def any_kernels(request, use_kernels):
     if request.param != "as chosen":
         kind = kernels.HostKernels if "host" in request.param else kernels.Kernels
-        use_kernels(kind, 200 if "small" in request.param else kind.block_size)
+        use_kernels(kind, 200 if "small" in request.param else kind.chunk_size)
 
 
 @pytest.fixture

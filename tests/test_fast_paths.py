@@ -109,7 +109,7 @@ class Transfers(TorchFunctionMode):
 def test_cuda_code_neither_launches_nor_waits_per_layer(
     method, allocation, use_kernels, accelerator
 ):
-    use_kernels(Kernels, Kernels.block_size)
+    use_kernels(Kernels, Kernels.chunk_size)
     measured = []
     for layers in (10, 100):
         formula = plain(method(0.9, allocation=allocation, **AT_ONCE))
@@ -120,18 +120,18 @@ def test_cuda_code_neither_launches_nor_waits_per_layer(
         assert max(transfers.sizes) <= 2 * layers + 1
         assert torch.ops.aten._local_scalar_dense.default not in launches.counts
         measured.append((launches.counts.total(), len(transfers.sizes)))
-    # Layers may differ in a value that blocks must then spread, which takes a few launches.
+    # Layers may differ in a value that chunks must then spread, which takes a few launches.
     assert measured[1][0] <= measured[0][0] + 30
     assert measured[0][1] == measured[1][1] <= 7
 
 
-def test_recording_flips_on_cuda_waits_once_per_block(use_kernels, accelerator):
-    use_kernels(Kernels, Kernels.block_size)
+def test_recording_flips_on_cuda_waits_once_per_chunk(use_kernels, accelerator):
+    use_kernels(Kernels, Kernels.chunk_size)
     waits = []
     for record in (None, "flips"):
         pruner, _ = start(PDP(0.9, **AT_ONCE), [(40, 50)] * 100, accelerator, record=record)
         if record:
-            pruner._run.keeper.is_due = lambda: (
+            pruner._run._writer.is_due = lambda: (
                 False
             )  # Nothing is written at most steps of a long run.
         with Transfers() as transfers:
@@ -141,7 +141,7 @@ def test_recording_flips_on_cuda_waits_once_per_block(use_kernels, accelerator):
 
 
 @pytest.mark.parametrize("kind", [HostKernels, Kernels])
-def test_scratch_is_bounded_by_the_block_size(method, kind, use_kernels):
+def test_scratch_is_bounded_by_the_chunk_size(method, kind, use_kernels):
     use_kernels(kind, 1 << 16)
     pruner, _ = start(plain(method(0.9, **AT_ONCE)), [(500, 700), (300, 300), (200, 100)])
     with Launches() as launches:
@@ -153,9 +153,9 @@ def test_scratch_is_bounded_by_the_block_size(method, kind, use_kernels):
 def test_pdp_stores_one_copy_a_byte_and_its_score_per_weight(score, more, use_kernels):
     use_kernels(HostKernels, 1 << 12)
     pruner, _ = start(PDP(0.9, score=score), [(500, 700), (300, 300)])
-    storage = pruner._run.engine.storage
+    storage = pruner._run._engine.storage
     owned = [x for tensors in storage.tensors for x in tensors.values()]
-    owned += [x for b in storage.blocks for x in (b.weight, b.keep, *b.statistics.values())]
+    owned += [x for b in storage.chunks for x in (b.weight, b.keep, *b.statistics.values())]
     storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in owned}
     assert sum(storages.values()) == (4 + 1 + more) * 440_000
 

@@ -12,7 +12,7 @@ from torch import nn
 from pdp_lightning import PDP, Method, PDPCallback, Pruner
 from pdp_lightning._engine import formulas
 from pdp_lightning._weights import fusion, loops, storage
-from pdp_lightning._weights.blocks import Block, Piece
+from pdp_lightning._weights.chunks import Chunk, Piece
 from pdp_lightning._weights.kernels import HostKernels
 from pdp_lightning.baselines import Magnitude, OptG
 from tests.support.processes import run_apart
@@ -31,12 +31,12 @@ FORMULAS = {
 }
 
 
-def block(length):
+def chunk(length):
     torch.manual_seed(0)
     weight = torch.randn(length)
     weight[: len(SPECIAL)] = torch.tensor(SPECIAL)[:length]
     statistics = {"s": torch.rand(length).add(0.1).half()}
-    return Block([Piece(0, None, (length,))], weight, torch.rand(length) < 0.5, None, statistics)
+    return Chunk([Piece(0, None, (length,))], weight, torch.rand(length) < 0.5, None, statistics)
 
 
 @pytest.mark.parametrize("length", [1, 15, 16, 70_001])
@@ -46,14 +46,14 @@ def test_operations_at_lengths_around_a_vector_and_a_chunk(name, length):
         flat.copy_(FORMULAS[name](own.weight, own.statistics["s"].float(), own.keep))
         own.statistics["s"].copy_(own.weight * 3)
 
-    blocks, results = (block(length), block(length)), torch.zeros(2, length + 16)
-    compiled = fusion.fused(formula, blocks[:1])
+    chunks, results = (chunk(length), chunk(length)), torch.zeros(2, length + 16)
+    compiled = fusion.fused(formula, chunks[:1])
     assert compiled is not formula
-    for run, own, result in zip((compiled, formula), blocks, results, strict=True):
+    for run, own, result in zip((compiled, formula), chunks, results, strict=True):
         run(own, result[:length])
     tolerance = {"atol": 1e-34 if name == "sigmoid" else 1e-5, "rtol": 1e-5, "equal_nan": True}
     torch.testing.assert_close(*results, **tolerance)
-    torch.testing.assert_close(*(x.statistics for x in blocks), atol=0, rtol=0, equal_nan=True)
+    torch.testing.assert_close(*(x.statistics for x in chunks), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -72,7 +72,7 @@ def test_any_other_formula_runs_as_it_is_written(values):
     def formula(own, flat):
         flat.copy_(values(own.weight))
 
-    assert fusion.fused(formula, [block(20)]) is formula
+    assert fusion.fused(formula, [chunk(20)]) is formula
 
 
 @pytest.fixture
@@ -125,8 +125,8 @@ def test_whole_runs_with_other_thresholds(formula, monkeypatch):
 @pytest.mark.usefixtures("as_if_large")
 @pytest.mark.parametrize("formula", [PDP(0.8), PDP(pattern="2:4"), OptG(0.8)])
 def test_none_of_their_formulas_falls_back_and_resuming_is_exact(formula, monkeypatch):
-    def insisting(own, blocks):
-        compiled = fusion.fused(own, blocks)
+    def insisting(own, chunks):
+        compiled = fusion.fused(own, chunks)
         assert compiled is not own
         return compiled
 
@@ -172,8 +172,8 @@ def test_the_team_of_threads_keeps_its_size(monkeypatch):
     monkeypatch.setattr(loops, "_torchs_threads", lambda: in_parallel)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
     for length in (40_000, 500_000):
-        doubled = fusion.fused(lambda own, flat: flat.copy_(2 * own.weight), [block(length)])
-        doubled(block(length), torch.empty(length))
+        doubled = fusion.fused(lambda own, flat: flat.copy_(2 * own.weight), [chunk(length)])
+        doubled(chunk(length), torch.empty(length))
     assert teams == [8, 8]
 
 
@@ -201,7 +201,7 @@ def test_float16_follows_float32_when_a_step_changes_too_little_to_be_kept(monke
 @pytest.mark.parametrize("grid", [0, 2**-9], ids=["distinct", "tied"])
 @pytest.mark.parametrize("held", [False, True], ids=["free", "held"])
 def test_sifting_gives_the_mask_and_the_flips_of_a_sort(allocation, grid, held, monkeypatch):
-    monkeypatch.setattr(HostKernels, "block_size", 2**15)
+    monkeypatch.setattr(HostKernels, "chunk_size", 2**15)
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(200, n, bias=False) for n in (400, 10, 20, 30)))
     for weight in model.parameters() if held else ():

@@ -8,8 +8,8 @@ from graphlib import TopologicalSorter
 from tests.support.documented import ROOT, examples
 
 LAYERS = """
-    checks _warn files _lazy _weights _channels _patterns functional _methods _engine _flips flips
-    _core _export export _compress _hosts hf custom __init__ baselines experiments
+    checks _warn files _lazy _weights _structure _patterns functional _methods _curvature _engine
+    _flips flips _core _export export _compress _hosts hf custom __init__ baselines experiments
 """.split()  # noqa: SIM905
 
 

@@ -55,7 +55,7 @@ def perform(run, action):
             assert not weights[name][~mask].any()
         assert not any(x.any() for name, x in weights.items() if "lora_B" in name)
     elif action == "is interrupted":
-        failing = patch.object(Storage, "fill", side_effect=Interrupt)
+        failing = patch.object(Storage, "writing", side_effect=Interrupt)
         with suppress(Interrupt), failing:
             run.look(Look.VALIDATION)
     else:
@@ -72,8 +72,7 @@ def ending(case, actions):
     """A host has to end a look before it runs the model or the optimizer, but not before a verb."""
     build, method = CASES[case]
     optimizer = (model := Net(build, adamw)).configure_optimizers()
-    run = Run(model, [optimizer], method, Host(Clock(None, None, STEPS), replicated=False))
-    run.rehearsal.example = BATCHES[0][0]
+    run = Run(model, [optimizer], method, Host(Clock(None, None, STEPS), False, example=BATCHES[0][0]))
     run.trace()
     run.begin()
     for step in range(STEPS):

@@ -24,7 +24,7 @@ MOST_READS = 9
 @pytest.fixture(params=["cuda", "mps"])
 def placement(request, use_kernels):
     kind = Kernels if request.param == "cuda" else HostKernels
-    use_kernels(kind, kind.block_size)
+    use_kernels(kind, kind.chunk_size)
     with Placement(has_float64=request.param == "cuda") as mode:
         yield mode
 
@@ -32,8 +32,8 @@ def placement(request, use_kernels):
 class Run:
     def __init__(self, method, layers=2, steps=6, device=DEVICE, **options):
         torch.manual_seed(0)
-        blocks = (module for _ in range(layers) for module in (nn.Linear(8, 8), nn.ReLU()))
-        self.model = nn.Sequential(*blocks, nn.Linear(8, 4)).to(device)
+        chunks = (module for _ in range(layers) for module in (nn.Linear(8, 8), nn.ReLU()))
+        self.model = nn.Sequential(*chunks, nn.Linear(8, 4)).to(device)
         self.inputs = torch.randn(5, 8).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 0.01)
         self.pruner = Pruner(

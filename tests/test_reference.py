@@ -134,7 +134,7 @@ def test_every_method(name, accelerator):
 
 
 @pytest.mark.parametrize(
-    "any_kernels", ["host, small blocks", "device, small blocks", "device"], indirect=True
+    "any_kernels", ["host, small chunks", "device, small chunks", "device"], indirect=True
 )
 @pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize("name", ["pdp", "str", "str published", "optg"])

@@ -42,7 +42,7 @@ class OutsideCount:
 
 @pytest.mark.parametrize(
     ("any_kernels", "accumulate"),
-    [("as chosen", 2), ("host, small blocks", 1), ("device, small blocks", 2)],
+    [("as chosen", 2), ("host, small chunks", 1), ("device, small chunks", 2)],
     indirect=["any_kernels"],
 )
 @pytest.mark.usefixtures("any_kernels")

@@ -10,7 +10,7 @@ from torch import nn
 from pdp_lightning._patterns import ranking
 from pdp_lightning._patterns.allocation import Allocation, Pool
 from pdp_lightning._patterns.selection import select
-from pdp_lightning._weights.blocks import Block, pack
+from pdp_lightning._weights.chunks import Chunk, pack
 from pdp_lightning._weights.kernels import HostKernels, Kernels
 from pdp_lightning._weights.layers import Layer
 from pdp_lightning._weights.shards import Shards
@@ -21,22 +21,22 @@ SIZES = st.lists(st.integers(1, 120), min_size=1, max_size=6)
 
 
 class Scores:
-    def __init__(self, layers, kind=HostKernels, block_size=1 << 16):
+    def __init__(self, layers, kind=HostKernels, chunk_size=1 << 16):
         self.layers, self.kernels = layers, kind(layers[0].device, layers[0].dtype)
         flat = torch.cat(layers)
         shapes = {index: layer.shape for index, layer in enumerate(layers)}
         keep = torch.arange(len(flat)) % 3 > 0  # The last mask, which must not matter.
-        self.blocks = [Block(p, flat[span], keep[span]) for span, p in pack(shapes, block_size)]
+        self.chunks = [Chunk(p, flat[span], keep[span]) for span, p in pack(shapes, chunk_size)]
 
-    def score(self, block, span):
-        return block.weight[span]
+    def score(self, chunk, span):
+        return chunk.weight[span]
 
     def select(self, groups, counts):
         arrays = np.array(groups), np.array(counts)
-        return select(self.blocks, self.score, *arrays, self.kernels, Shards())
+        return select(self.chunks, self.score, *arrays, self.kernels, Shards())
 
     def keep(self, selection):
-        flat = torch.cat([selection.keep(b, self.score, self.kernels) for b in self.blocks])
+        flat = torch.cat([selection.keep(b, self.score, self.kernels) for b in self.chunks])
         return flat.split([len(layer) for layer in self.layers])
 
     def check(self, groups, counts):
@@ -62,15 +62,15 @@ def draw(sizes, levels, seed, dtype=torch.float32):
     kind=KINDS,
     sizes=SIZES,
     levels=st.sampled_from([None, 0.1, 2]),
-    block_size=st.sampled_from([7, 64, 1000]),
+    chunk_size=st.sampled_from([7, 64, 1000]),
     dtype=st.sampled_from([torch.float32, torch.float64]),
     seed=st.integers(0, 999),
 )
-def test_any_grouping_of_signed_scores_with_ties(kind, sizes, levels, block_size, dtype, seed):
+def test_any_grouping_of_signed_scores_with_ties(kind, sizes, levels, chunk_size, dtype, seed):
     random = np.random.default_rng(seed)
     groups = random.integers(0, 3, len(sizes))
     counts = [random.integers(0, max(1, np.sum(sizes, where=groups == g))) for g in range(3)]
-    Scores(draw(sizes, levels, seed, dtype), kind, block_size).check(groups, counts)
+    Scores(draw(sizes, levels, seed, dtype), kind, chunk_size).check(groups, counts)
 
 
 @pytest.mark.parametrize("ratio", [1e-5, 0.5, 0.9, 0.99999])
@@ -78,7 +78,7 @@ def test_any_grouping_of_signed_scores_with_ties(kind, sizes, levels, block_size
 def test_sampling_serves_ordinary_scores(ratio, levels):
     scores = Scores(draw([90_000, 300, 50_000, 60_000], levels, 0))
     groups, counts = [0, 0, 1, 0], [round(ratio * 150_300), 25_000]
-    assert ranking.rank_by_sampling(scores.blocks, scores.score, np.array(groups), np.array(counts))
+    assert ranking.rank_by_sampling(scores.chunks, scores.score, np.array(groups), np.array(counts))
     scores.check(groups, counts)
 
 
@@ -89,7 +89,7 @@ def test_sampling_gives_up_rather_than_err(trap):
         layer[::47] += 100
     scores = Scores([layer])
     groups, counts = np.array([0]), np.array([50_000])
-    assert ranking.rank_by_sampling(scores.blocks, scores.score, groups, counts) is None
+    assert ranking.rank_by_sampling(scores.chunks, scores.score, groups, counts) is None
     scores.check(groups, counts)
 
 

@@ -85,13 +85,13 @@ def survey(model: nn.Module, example: Any) -> dict[str, float]:
     pruner = Pruner(model, optimizer, method, steps=1, example_input=example)
     seconds = time.perf_counter() - started
     pruner.finish()
-    wiring, small = pruner.state_dict()["wiring"], shrink(model, example)
-    ties = {masked[0][0] for _, masked, *_ in wiring["ties"]}
-    reached = [macs for macs, _, sides, _ in wiring["costs"] if any(x.keys() & ties for x in sides)]
+    shape, small = pruner.state_dict()["shape"], shrink(model, example)
+    groups, (costs, dense, _) = {masked[0][0] for _, masked, *_ in shape["groups"]}, shape["costs"]
+    reached = [macs for macs, _, sides, _ in costs if any(x.keys() & groups for x in sides)]
     with torch.no_grad():
         outputs = [next(tensors_in(call(own.eval(), example))) for own in (model, small)]
     return {
-        "prunable": sum(reached) / sum(macs for macs, *_ in wiring["costs"]),
+        "prunable": sum(reached) / dense,
         "seconds": seconds,
         "macs": count_macs(small, example) / count_macs(model, example),
         "difference": relative_change(*outputs),
@@ -99,7 +99,7 @@ def survey(model: nn.Module, example: Any) -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "No config can describe|The model has .* zeros")
+    warnings.filterwarnings("ignore", "The model has .* zeros")
     rows = []
     for title, library, build in _architectures():
         if not sys.argv[2:] or title in sys.argv[2:]:

@@ -1,134 +1,134 @@
-"""How far a pruned model's outputs are from the dense one's. Padding does not count."""
+"""How far an output is from the dense model's, by the kind of thing that it is."""
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from typing import Any
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch import Generator, Tensor, nn
-from torch.overrides import BaseTorchFunctionMode
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-from pdp_lightning._channels.outputs import tensors_in
-from pdp_lightning._compress.blocks import Call
+from pdp_lightning._compress.calibration import Padding
+from pdp_lightning._structure.outputs import tensors_in
 
-_POOLED_WEIGHT = 3
+_TEMPERATURE = 2  # It brings out the unlikely classes. A vocabulary has too many of those.
+_MOST_CLASSES = 4096
+_RESHAPING = re.compile("View|[sS]queeze|Reshape|Select|Slice|Permute|Transpose|Copy|Clone")
 
 
-class Padding:
-    """Read from the arguments that have the names which torch and Hugging Face give to masks."""
+class Values(NamedTuple):
+    """Features or predictions. Their error is relative to their spread, whatever their offset."""
 
-    def __init__(self, model: nn.Module, batch: Call) -> None:
-        args, kwargs = batch.arguments(model)
-        named = dict(zip(inspect.signature(model.forward).parameters, args, strict=False)) | kwargs
-        self._real = {
-            name: mask != 0 if name.endswith("attention_mask") else mask == 0
-            for name, mask in named.items()
-            if name.endswith(("attention_mask", "padding_mask"))
-            if isinstance(mask, Tensor) and mask.ndim == 2
-        }
-        self._is_batch_first = all(
-            own.batch_first for own in model.modules() if isinstance(own, nn.MultiheadAttention)
+    centre: Tensor
+    spread: Tensor
+    """The usual squared distance from the centre."""
+
+    @classmethod
+    def like(cls, rows: Tensor) -> Values:
+        rows = rows.nan_to_num(0, 0, 0)
+        centre = rows.mean(0) * (len(rows) > 1)
+        distances = (rows - centre).square().sum(1)
+        return cls(centre, distances.clamp_max(100 * distances.median()).mean() + 1e-12)
+
+    def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
+        gaps = (found - wanted).where(wanted.square().isfinite(), 0)
+        return (gaps.square().sum(1) / self._scales(wanted)).mean()
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        """Its squared change is the loss."""
+        return rows.nan_to_num(0, 0, 0) / self._scales(rows.detach()).sqrt()[:, None]
+
+    def shown(self, rows: Tensor) -> Tensor:
+        return rows.nan_to_num(0, 0, 0)
+
+    def _scales(self, rows: Tensor) -> Tensor:
+        """A few tokens with huge norms would hide the others."""
+        distances = (rows - self.centre).square().nan_to_num(0, 0, 0).sum(1)
+        return distances.clamp_min(self.spread)
+
+
+class Classes(NamedTuple):
+    """Logits or probabilities. Their loss is the Kullback-Leibler divergence."""
+
+    logits: Callable[[Tensor], Tensor]
+
+    def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
+        (ours, temperature), (theirs, _) = self._softened(found), self._softened(wanted)
+        return temperature**2 * (theirs.exp() * (theirs - ours)).sum(1).mean()
+
+    def whitened(self, rows: Tensor) -> Tensor:
+        logs, temperature = self._softened(rows)
+        return temperature / 2**0.5 * logs * (logs.detach() / 2).exp()
+
+    def shown(self, rows: Tensor) -> Tensor:
+        return self.logits(rows).softmax(1)
+
+    def _softened(self, rows: Tensor) -> tuple[Tensor, int]:
+        temperature = _TEMPERATURE if (logits := self.logits(rows)).shape[1] < _MOST_CLASSES else 1
+        return F.log_softmax(logits.clamp_min(-1e30) / temperature, 1).clamp_min(-1e4), temperature
+
+
+def kind_of(name: str, tensor: Tensor, rows: Tensor, model: Any) -> Values | Classes:
+    """`tensor` is an output with its graph, and `rows` are some of its values."""
+    node, (count, width) = tensor.grad_fn, rows.shape
+    while node and _RESHAPING.search(node.name()):
+        node = node.next_functions[0][0]
+    problem = getattr(getattr(model, "config", None), "problem_type", None)
+    vocabularies = {x.num_embeddings for x in model.modules() if isinstance(x, nn.Embedding)}
+    is_vocabulary = tensor.ndim == 3 and width in vocabularies and "hidden" not in name
+
+    def are_ones(sums: Tensor) -> bool:
+        return width > 1 and torch.allclose(sums, sums.new_ones(count), atol=0.02)
+
+    if node and node.name().startswith("Sigmoid"):
+        return Classes(lambda rows: _two_classes(rows.logit(1e-7)))
+    if rows.min() >= 0 and are_ones(rows.sum(1)):
+        return Classes(lambda rows: rows.clamp_min(1e-30).log())
+    if "logits" in name and problem == "multi_label_classification":
+        return Classes(_two_classes)
+    is_named = "logits" in name and width > 1 and problem != "regression"
+    if is_named or is_vocabulary or are_ones(rows.exp().sum(1)):
+        return Classes(lambda rows: rows)
+    return Values.like(rows)
+
+
+def as_rows(tensor: Tensor, padding: Padding, place: str) -> Tensor:
+    """One for each real token, example or pixel."""
+    if tensor.ndim == 3:
+        return padding.rows(tensor, place)
+    return tensor.movedim(1, -1).flatten(0, -2) if tensor.ndim > 1 else tensor[:, None]
+
+
+def relative_error(found: Tensor, wanted: Tensor) -> Tensor:
+    """Of a block's rows. Each counts the same, unless it is near zero."""
+    is_masked = ~wanted.square().isfinite()
+    found, wanted = found.masked_fill(is_masked, 0), wanted.masked_fill(is_masked, 0)
+    norms = wanted.square().sum(1)
+    return ((found - wanted).square().sum(1) / (norms + 0.1 * norms.median() + 1e-12)).mean()
+
+
+def block_error(found: object, wanted: object, padding: Padding, path: str) -> Tensor:
+    errors = [
+        relative_error(
+            *(padding.rows(x, path) if x.ndim == 3 else x.reshape(len(x), -1) for x in pair)
         )
-
-    def rows(self, tokens: Tensor, place: str) -> Tensor:
-        """A row for each real token. `place` names the module, which may be in a decoder."""
-        real = self._mask(tokens, place)
-        return tokens.flatten(0, -2) if real is None else tokens.flatten(0, -2)[real.flatten()]
-
-    def pooled(self, tokens: Tensor, place: str) -> Tensor:
-        """The sum of each example's real tokens, which is what an embedder's users take."""
-        if (real := self._mask(tokens, place)) is not None:
-            tokens = tokens.where(real[..., None], 0)
-        return tokens.sum(int(self._is_batch_first))
-
-    def _mask(self, tokens: Tensor, place: str) -> Tensor | None:
-        in_decoder = "decoder" in place
-        for name in sorted(
-            self._real, key=lambda n: n.startswith(("decoder", "tgt")) != in_decoder
-        ):
-            real = self._real[name] if self._is_batch_first else self._real[name].T
-            if tokens.shape[:-1] in (real.shape, (real.numel(),)):
-                return real
-        return None
-
-
-def error(
-    found: object, wanted: object, padding: Padding, place: str, noise: Generator | None = None
-) -> Tensor:
-    """The mean over all outputs of their relative squared error.
-
-    Each token or example counts the same, as a few with huge norms would hide the others. With
-    `noise`, as much of it as there is signal is added to what is wanted.
-    """
-    errors = []
-    for ours, theirs in zip(tensors_in(found), tensors_in(wanted), strict=True):
-        if not (ours.requires_grad and ours.ndim and ours.numel()):
-            continue
-        ours, theirs = (
-            padding.rows(x, place) if x.ndim == 3 else x.reshape(len(x), -1)
-            for x in (ours, theirs.to(ours))
-        )
-        is_masked = ~theirs.square().isfinite()  # Such as logits that are ruled out.
-        ours, theirs = ours.masked_fill(is_masked, 0), theirs.masked_fill(is_masked, 0)
-        norms = theirs.square().sum(1)
-        if noise:
-            drawn = torch.randn(theirs.shape, generator=noise, device=noise.device).to(theirs)
-            theirs = theirs + drawn * (norms / theirs.shape[1]).sqrt()[:, None]
-        errors.append(((ours - theirs).square().sum(1) / (norms + _floor(norms))).mean())
+        for ours, theirs in zip(tensors_in(found), tensors_in(wanted), strict=True)
+        if ours.requires_grad and ours.ndim and ours.numel()
+        for pair in [(ours, theirs.to(ours))]
+    ]
     if not errors:
-        raise ValueError(
-            f"{place or 'The model'} returns no tensor that a gradient can flow through, so it "
-            "cannot learn from the dense model. Let forward return its logits or features, not "
-            "labels or a loss."
-        )
+        raise without_gradient(path)
     return torch.stack(errors).mean()
 
 
-def model_error(
-    student: nn.Module,
-    teacher: nn.Module,
-    blocks: Sequence[str],
-    batch: Call,
-    padding: Padding,
-    noise: Generator | None = None,
-) -> Tensor:
-    """Of the outputs, their pooled form, and the tokens after each block, whose width stays."""
-    found, states = _with_states(student, blocks, batch)
-    with torch.no_grad():
-        wanted, targets = _with_states(teacher, blocks, batch)
-    inner = [
-        error(states[path], targets[path], padding, path, noise)
-        for path in blocks
-        if path in states and path in targets and states[path].requires_grad
-    ]
-    last = next(reversed(states), "")
-    total = error(found, wanted, padding, last, noise) + sum(inner) / max(len(inner), 1)
-    ours, theirs = next(tensors_in(found)), next(tensors_in(wanted))
-    if ours.ndim == 3 and ours.requires_grad:
-        sums = padding.pooled(ours, last), padding.pooled(theirs, last)
-        total = total + _POOLED_WEIGHT * error(*sums, padding, last, noise)
-    return total
+def without_gradient(place: str) -> ValueError:
+    return ValueError(
+        f"{place} returns no tensor that a gradient can flow through, so it cannot learn from the "
+        "dense model. Let forward return its logits or features, not labels or a loss."
+    )
 
 
-def _with_states(
-    model: nn.Module, blocks: Iterable[str], batch: Call
-) -> tuple[Any, dict[str, Tensor]]:
-    states: dict[str, Tensor] = {}
-    paths = {model.get_submodule(path): path for path in blocks}
-
-    def note(block: nn.Module, _: object, output: object) -> None:
-        if (tokens := next(tensors_in(output))).ndim == 3:
-            states[paths[block]] = tokens.clone()
-
-    with ExitStack() as hooks, BaseTorchFunctionMode():  # Fused transformers drop padded tokens.
-        for block in paths:
-            hooks.enter_context(block.register_forward_hook(note))
-        return batch.on(model), states
-
-
-def _floor(norms: Tensor) -> Tensor:
-    """An output near zero, such as one logit at the decision boundary, must not rule the loss."""
-    return 0.1 * norms.median() + 1e-12
+def _two_classes(logits: Tensor) -> Tensor:
+    return F.pad(logits.reshape(-1, 1), (1, 0))

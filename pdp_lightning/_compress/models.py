@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import chain
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
-from pdp_lightning._channels.dry_run import copy_of
+from pdp_lightning._structure.outputs import frozen
+from pdp_lightning._structure.subject import copy_of
 
 
 def sharing_weights(model: nn.Module) -> nn.Module:
@@ -32,20 +33,34 @@ def repeatable(model: nn.Module) -> Iterator[None]:
                 change(module, training=True, dropout=0.0)
             if getattr(config := getattr(module, "config", None), "use_cache", False):
                 change(config, use_cache=False)
-        for param in model.parameters():
-            change(param, requires_grad=False, grad=None)
+        flags = {name: x.requires_grad for name, x in model.named_parameters()}
+        model.requires_grad_(False).zero_grad()
+        yield
+        for name, param in model.named_parameters():  # Cutting has replaced some.
+            param.requires_grad_(flags[name])
+
+
+@contextmanager
+def with_graph(model: nn.Module) -> Iterator[None]:
+    """Shows what depends on the parameters. It keeps no activations, so it cannot go backward."""
+    with frozen(model), saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)):
+        for param in filter(Tensor.is_floating_point, model.parameters()):
+            param.requires_grad_()
         yield
 
 
 @contextmanager
 def in_single_precision(module: nn.Module) -> Iterator[None]:
     """Adam's steps would be lost in half precision."""
-    tensors = chain(module.parameters(), module.buffers())
-    halves = {x: x.dtype for x in tensors if x.dtype in (torch.float16, torch.bfloat16)}
-    for tensor in halves:
-        tensor.data = tensor.data.float()
+
+    def tensors() -> dict[str, Tensor]:
+        return dict(module.named_parameters()) | dict(module.named_buffers())
+
+    halves = {n: x.dtype for n, x in tensors().items() if x.is_floating_point() and x.itemsize == 2}
+    for name, tensor in tensors().items():
+        tensor.data = tensor.data.float() if name in halves else tensor.data
     yield
-    for tensor, dtype in halves.items():
-        # A kept weight must not round to zero.
-        least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
-        tensor.data = tensor.data.abs().clamp_min(least).mul(tensor.data.sign()).to(dtype)
+    for name, tensor in tensors().items():
+        if dtype := halves.get(name):  # A kept weight must not round to zero.
+            least = torch.finfo(dtype).tiny * torch.finfo(dtype).eps
+            tensor.data = tensor.data.abs().clamp_min(least).mul(tensor.data.sign()).to(dtype)

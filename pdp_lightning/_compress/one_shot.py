@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import unfold
 
-from pdp_lightning._compress.blocks import Call
-from pdp_lightning._compress.losses import Padding
+from pdp_lightning._compress.calibration import Batch
 from pdp_lightning._methods.settings import Settings
 from pdp_lightning._patterns.spec import NOfM
 from pdp_lightning._weights.layers import Layer, is_linear
@@ -54,7 +53,7 @@ class OneShot(Settings):
 def prune_at_once(
     method: OneShot,
     module: nn.Module,
-    batches: Iterable[tuple[Call, Padding]],
+    batches: Iterable[Batch],
     zeros: Mapping[Layer, int],
 ) -> list[Layer]:
     """Returns the layers whose inputs could not be seen, which are pruned by magnitude."""
@@ -63,7 +62,7 @@ def prune_at_once(
     def note(layer: Layer, owner: Any, args: tuple[Tensor, ...]) -> None:
         inputs = args[0].to(torch.promote_types(args[0].dtype, torch.float32))
         if is_linear(owner):
-            inputs = padding.rows(torch.atleast_2d(inputs), layer.name)
+            inputs = batch.padding.rows(torch.atleast_2d(inputs), layer.name)
         else:
             inputs = _patches(owner, inputs)
         found = method.observe(inputs)
@@ -73,8 +72,8 @@ def prune_at_once(
         for layer in zeros:
             for owner in filter(_has_plain_inputs, dict.fromkeys(layer.owners)):
                 hooks.enter_context(owner.register_forward_pre_hook(partial(note, layer)))
-        for call, padding in batches:  # noqa: B007  # `note` reads it.
-            call.on(module)
+        for batch in batches:
+            batch.on(module)
     unseen = [layer for layer in zeros if layer not in observed]
     for layer, count in zeros.items():
         weight = layer.param.movedim(layer.input_axis, -1)  # N:M groups run along the last axis.

@@ -61,6 +61,13 @@ def deliver_model(model: nn.Module, state: State, shards: Shards) -> None:
         warn_of_replacement("the model")
 
 
+def deliver_weights(weights: dict[str, Any], state: State, shards: Shards) -> None:
+    """The same for a state dict."""
+    if replacements := pruned_again(weights, state, shards):
+        weights.update(replacements)
+        warn_of_replacement("a state dict")
+
+
 def put_hard_weights(weights: dict[str, Any], state: State, engine: Engine) -> None:
     """For a state dict that was taken inside a step, or after an edit. All ranks call this."""
     keys = pruned_keys(weights, state)

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from pdp_lightning._channels.dry_run import Subject
-from pdp_lightning._core.judges import Judges
+from pdp_lightning._core.monitors import Monitors
 from pdp_lightning._methods.schedule import Clock
+from pdp_lightning._structure.subject import Subject
 
 
 @dataclass
@@ -14,9 +14,13 @@ class Host:
     clock: Clock
     replicated: bool
     """Whether other processes train the same model."""
-    judges: Judges = field(default_factory=Judges)
+    monitors: Monitors = field(default_factory=Monitors)
     folder: Callable[[], str | None] | None = None
     """Of the flip record, if one is kept."""
+    name: Callable[[], str] = str
+    """Of the run, in that record."""
+    example: object = None
+    """What the model's shape is traced and timed on."""
     time_left: Callable[[], float | None] = lambda: None
     """If the loop has a timer of its own."""
     copy: Callable[[Any], Subject] | None = None

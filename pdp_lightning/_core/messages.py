@@ -11,26 +11,27 @@ from rich import box
 from rich.table import Column, Table
 from rich.text import Text
 
-from pdp_lightning._channels.ties import Level, Wiring
+from pdp_lightning._core.layer_set import LayerSet
 from pdp_lightning._core.pace import LONGEST_WAIT, Pace
-from pdp_lightning._core.roster import Roster
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._methods.schedule import FAR
 from pdp_lightning._patterns.budget import Budget
+from pdp_lightning._structure.blocks import outside
+from pdp_lightning._structure.graph.channel_graph import Block
 from pdp_lightning._warn import is_first_rank
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.layers import Inventory, Layer
 
-_OF_DELETION = Wiring.DELETED, Wiring.UNDECIDED
 _MAX_ROWS, _NAME_WIDTH = 12, 46
 
 
-def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool) -> None:
-    inventory = roster.inventory
-    skipped = roster.idle | roster.unfit | inventory.skipped
+def print_plan(engine: Engine, layer_set: LayerSet, pace: Pace, soft_validation: bool) -> None:
+    inventory = layer_set.inventory
+    skipped = layer_set.idle | layer_set.unfit | inventory.skipped
     verdicts = dict.fromkeys(engine.layers, "pruned")
     verdicts |= {layer: f"skipped: {reason}" for layer, reason in skipped.items()}
-    verdicts |= {layer: why for layer, why in skipped.items() if why in _OF_DELETION}
+    space, stays = engine.space, outside(engine.space.deleted)
+    verdicts |= {layer: why for layer, why in layer_set.unfit.items() if not stays(layer.name)}
     if len(verdicts) > _MAX_ROWS:  # The place that a reason names differs from layer to layer.
         verdicts = {x: re.sub(r"( in the \w+) \S+", r"\1", why) for x, why in verdicts.items()}
     table = _table(f"{_title(engine)}: plan", ["weights"], "pruning")
@@ -44,23 +45,29 @@ def print_plan(engine: Engine, roster: Roster, pace: Pace, soft_validation: bool
         _add(table, "biases and norms", count, verdict, dim=True)
 
     if engine.method.targeted:
-        notes = [f"Target: {_target(engine)}. {_timing(pace)}"]
+        notes = [f"Target: {_target(engine)}. {_timing(pace, engine.method.cuts_at_once)}"]
     else:
         notes = [f"No target: training decides how many of {engine.sizes.sum():,} weights go."]
-    if (wiring := roster.wiring) and wiring.candidates:
+    if space.deleted and not (space.is_final or engine.method.cuts_at_once):
         notes.append(
-            f"When the ramp starts, it switches off the {len(wiring.deleted)} of "
-            f"{len(wiring.candidates)} layers that the model needs least."
+            f"When the ramp starts, it switches off the {len(space.deleted)} of "
+            f"{len(space.candidates)} blocks that the model needs least."
         )
-    elif wiring and wiring.deleted:
-        notes.append(_switched_off(wiring.deleted))
+    elif space.deleted and space.is_final:
+        notes.append(_switched_off(space.deleted))
     if not engine.settled:
         which = "are those of the soft mask" if soft_validation else "can dip deeply"
-        also = f"{which}, and " * (
-            engine.method.is_soft and pace.plan.anneal_end > pace.plan.ramp_end
-        )
+        cools = engine.method.is_soft and pace.plan.anneal_end > pace.plan.ramp_end
+        cools &= not engine.method.cuts_at_once
+        also = f"{which}, and " if cools else ""
         notes.append(f"Until the mask is finished, validation metrics {also}cannot be the best.")
     rich.get_console().print(table, *map(Text, notes), sep="\n")
+
+
+def say_how_to_load(engine: Engine, prints: bool) -> None:
+    """A shape that the stock class will not load is said in a quiet run too."""
+    if engine.space.loading and (prints or not engine.space.is_even):
+        _say(f"{engine.method.name}: {engine.space.loading}")
 
 
 def say_fine_tuning(name: str, changes: Mapping[str, object]) -> None:
@@ -75,14 +82,17 @@ def say_stalled(engine: Engine) -> None:
     )
 
 
-def say_switched_off(engine: Engine, levels: Sequence[Level]) -> None:
-    _say(f"{engine.method.name}: {_switched_off(levels)}")
+def say_shaped(engine: Engine, blocks: Sequence[Block]) -> None:
+    if engine.method.cuts_at_once:
+        _say(f"{engine.method.name}: chose the {engine.chooser.units}, and refitted the rest.")
+    if blocks:
+        _say(f"{engine.method.name}: {_switched_off(blocks)}")
 
 
-def say_rate_has_fallen(engine: Engine, pace: Pace) -> None:
+def say_rate_has_fallen(engine: Engine) -> None:
     _say(
         f"{engine.method.name}: the learning rate has fallen, so the mask is finished at step "
-        f"{pace.plan.anneal_end:,}, while the model can still recover."
+        f"{engine.plan.anneal_end:,}, while the model can still recover."
     )
 
 
@@ -112,8 +122,8 @@ def print_result(engine: Engine, inventory: Inventory, zeros: Array, speedup: fl
     rich.get_console().print(table)
 
 
-def _switched_off(levels: Sequence[Level]) -> str:
-    return f"Switched off, for shrink to delete: {', '.join(x.path for x in levels)}."
+def _switched_off(blocks: Sequence[Block]) -> str:
+    return f"Switched off, for shrink to delete: {', '.join(x.path for x in blocks)}."
 
 
 def _say(line: str) -> None:
@@ -128,16 +138,15 @@ def _target(engine: Engine) -> str:
         return f"{engine.method.speedup:g} times as fast on this device and batch, by {units}"
     if isinstance(allocation, Budget):
         operations = f"{allocation.costs.dense:,} multiply-accumulates"
-        return f"{allocation.macs:.2%} of {operations}, by {units}"
+        return f"{allocation.goal:.2%} of {operations}, by {units}"
     return f"{allocation.share(1):.2%} of {units}"
 
 
-def _timing(pace: Pace) -> str:
+def _timing(pace: Pace, is_at_once: bool) -> str:
     plan, clock = pace.plan, pace.clock
     if pace.waiting:
-        latest = f", or at {LONGEST_WAIT:.0%} of the run's limit" * bool(
-            clock.total or clock.seconds
-        )
+        has_limit = clock.total or clock.seconds
+        latest = f", or at {LONGEST_WAIT:.0%} of the run's limit" if has_limit else ""
         return f"The ramp starts when the validation metric stalls{latest}."
     if pace.is_timed:
         return "The phases follow the time, or the steps if those run out first."
@@ -146,6 +155,8 @@ def _timing(pace: Pace) -> str:
     if plan.ramp_start >= FAR:
         return "The run has no limit, so it trains densely until it is asked to stop."
     total = f" of {clock.total:,}" if clock.total else ""
+    if is_at_once:
+        return f"They are chosen at one stroke, soon after step {plan.ramp_start:,}{total}."
     return (
         f"The ramp starts at step {plan.ramp_start:,} and reaches it at step {plan.ramp_end:,}. "
         f"The mask is finished at step {plan.anneal_end:,}{total}."
@@ -181,7 +192,8 @@ def _wrapped(name: str) -> str:
     """Lines end after a dot, and not within a word."""
     lines = [""]
     for part in re.split(r"(?<=\.)", name):
-        lines += [""] * (len(lines[-1] + part) > _NAME_WIDTH and bool(lines[-1]))
+        if lines[-1] and len(lines[-1] + part) > _NAME_WIDTH:
+            lines.append("")
         lines[-1] += part
     return "\n".join(lines)
 

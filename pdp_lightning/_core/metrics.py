@@ -7,8 +7,10 @@ import numpy as np
 from pdp_lightning._engine.engine import Engine
 
 
-def measure(engine: Engine, model_size: int, by_layer: bool) -> dict[str, float]:
-    """The state now, and the flips since the last call."""
+def measure(
+    engine: Engine, model_size: int, by_layer: bool, speedup: float | None
+) -> dict[str, float]:
+    """The state now, and the flips since the last call. `speedup` is a measured one."""
     zeros, thresholds = engine.storage.zeros(), engine.formulas.thresholds()
     regrown, dropped = engine.take_flips()
     metrics = {
@@ -23,7 +25,7 @@ def measure(engine: Engine, model_size: int, by_layer: bool) -> dict[str, float]
     if engine.method.targeted:
         metrics["pruning/target"] = engine.allocation.share(engine.fraction)
     if engine.cost and engine.method.speedup:
-        metrics["pruning/speedup"] = 1 / engine.cost
+        metrics["pruning/speedup"] = speedup or 1 / engine.cost
     elif engine.cost is not None:
         metrics["pruning/macs"] = engine.cost
     columns = {

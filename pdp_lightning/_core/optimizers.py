@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 from torch.optim import LBFGS, Optimizer
 
+from pdp_lightning._weights.layers import plain_name
 from pdp_lightning._weights.shards import Shards, local
 
 
@@ -57,3 +59,9 @@ def has_overflowed(optimizer: Optimizer, shards: Shards) -> bool:
     values = [g.coalesce().values() if g.is_sparse else local(g) for g in grads]
     largest = torch.nn.utils.get_total_norm([v for v in values if v.numel()], torch.inf)
     return not shards.add(largest).isfinite()
+
+
+def trained_names(model: nn.Module, optimizers: Sequence[Optimizer]) -> set[str]:
+    stepped = {p for x in optimizers for group in x.param_groups for p in group["params"]}
+    named = model.named_parameters()
+    return {plain_name(name) for name, p in named if p.requires_grad and p in stepped}

@@ -9,6 +9,7 @@ from pdp_lightning._core.gauges import RateGauge, Stopwatch
 from pdp_lightning._core.host import Host
 from pdp_lightning._methods.phases import Phases, Scale, Shares, TooShort, unknown_length
 from pdp_lightning._methods.schedule import FAR, Plan
+from pdp_lightning._methods.settings import Settings
 from pdp_lightning._weights.shards import from_first_rank
 
 # A run that waits for its score to stall starts the ramp at this share of its limit at the
@@ -24,21 +25,25 @@ _LANDING_SHARE, _SHORTEST_LANDING = 0.1, 200
 _USABLE_TIME = 0.97
 
 
+def _phases_of(method: Settings) -> Phases:
+    return method.phases() if method.targeted else Phases(0, 0, 0, method.shares)
+
+
 class Pace:
     """The plan always counts steps. A time is converted at the run's usual speed so far."""
 
-    def __init__(self, phases: Phases, host: Host, replicated: bool) -> None:
-        clock, patience = host.clock, host.judges.patience
+    def __init__(self, method: Settings, host: Host, replicated: bool) -> None:
+        clock, patience = host.clock, host.monitors.patience
         self._patience, self._time_left = patience or 0, host.time_left
         self._open_ended, self._replicated = host.open_ended, replicated
         can_act = patience is not None and patience < LONGEST_WAIT * (clock.total or FAR)
-        self.clock = replace(clock, patient=can_act and phases.warmup is None)
+        self.clock = replace(clock, patient=can_act and _phases_of(method).warmup is None)
         self.stop_at: int | None = None
         """The end of a landing."""
-        self.begin(0, phases)
+        self.begin(0, method)
 
-    def begin(self, origin: int, phases: Phases) -> None:
-        self._phases = phases
+    def begin(self, origin: int, method: Settings) -> None:
+        self._phases = _phases_of(method)
         self._origin = self._position = origin
         self._watch, self._rate = Stopwatch(), RateGauge()
         self.waiting = self.clock.patient
@@ -59,17 +64,17 @@ class Pace:
             "stop_at": self.stop_at,
         }
 
-    def restore(self, state: dict[str, Any], phases: Phases) -> None:
+    def restore(self, state: dict[str, Any], method: Settings) -> None:
         """The saved plan goes on, within this run's limits."""
-        self._phases = phases
-        own, self._position, self.plan = state["pace"], state["position"], Plan(**state["plan"])
+        self._phases = _phases_of(method)
+        saved, self._position, self.plan = state["pace"], state["position"], Plan(**state["plan"])
         self.clock = replace(self.clock, per_epoch=state["clock"]["per_epoch"])
-        self._origin, self._follows_phases = own["origin"], own["follows_phases"]
-        self._watch, self._rate = Stopwatch(**own["watch"]), RateGauge(**own["rate"])
+        self._origin, self._follows_phases = saved["origin"], saved["follows_phases"]
+        self._watch, self._rate = Stopwatch(**saved["watch"]), RateGauge(**saved["rate"])
         self._read_time()
-        self.stop_at = own["stop_at"] if (own["stop_at"] or 0) > self._position else None
-        self.waiting = own["waiting"] and self.clock.patient
-        if own["waiting"] or self.plan.ramp_start >= FAR:
+        self.stop_at = saved["stop_at"] if (saved["stop_at"] or 0) > self._position else None
+        self.waiting = saved["waiting"] and self.clock.patient
+        if saved["waiting"] or self.plan.ramp_start >= FAR:
             self._aim(self._position)
         self._fit_in(self._position)
 
@@ -112,6 +117,10 @@ class Pace:
         if plan != self.plan:
             self.plan, self.waiting, self._follows_phases = plan, False, False
             self._fit_in(self._position)
+
+    def end_phases(self) -> None:
+        now = self._position
+        self.adopt(Plan(min(self.plan.ramp_start, now), now, now))
 
     def end_waiting(self) -> None:
         """The score has stalled. The phases that were left out are sized by the steps so far."""

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Literal, SupportsFloat
 
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from pdp_lightning._core.host import Host
-from pdp_lightning._core.judges import Patience
+from pdp_lightning._core.monitors import Patience
 from pdp_lightning._core.optimizers import unwrapped
 from pdp_lightning._core.run import Look, Run
 from pdp_lightning._core.state import Results
@@ -22,7 +23,7 @@ from pdp_lightning._engine.state import State
 from pdp_lightning._methods.method import Method, check_method
 from pdp_lightning._methods.phases import as_seconds
 from pdp_lightning._methods.schedule import Clock
-from pdp_lightning._weights.shards import from_first_rank
+from pdp_lightning._weights.shards import from_first_rank, is_sharded
 from pdp_lightning.checks import check_choice, check_steps
 
 
@@ -73,10 +74,11 @@ class Pruner(Results):
             model = model.module  # type: ignore[assignment]  # The second kind is Fabric's.
         self._patience = Patience(patience, mode, steps_per_epoch or 0)
         clock = Clock(steps_per_epoch, None, steps, as_seconds("max_time", max_time))
-        host = Host(clock, replicated, self._patience, (lambda: str(record)) if record else None)
+        folder = partial(str, record) if record else None
+        host = Host(clock, replicated, self._patience, folder, example=example_input)
+        self._replicated = replicated or any(map(is_sharded, model.parameters()))
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer]
         self._run = Run(model, optimizers, method, host)
-        self._run.rehearsal.example = example_input
         self._run.trace()
         self._stepped: list[Optimizer] = []
         self._has_diverged = False
@@ -116,23 +118,23 @@ class Pruner(Results):
         if not self._stepped:
             raise _out_of_order("after_step()", "before_step() and the optimizer's step")
         run, was_over, self._stepped = self._run, self.should_stop, []
-        run.after_step(run.engine.position + 1)
-        run.release_judges()
+        run.after_step(run.position + 1)
+        run.release_monitors()
         if self.should_stop and not was_over:
             self.finish()
 
     @contextmanager
     def validation(self) -> Iterator[None]:
-        """Validate inside this block, for a score that does not dip while the mask is soft."""
+        """Validate inside this context, for a score that does not dip while the mask is soft."""
         with self._started().looking(Look.VALIDATION):
             yield
 
     def note_score(self, score: SupportsFloat) -> bool:
         """Count a validation score. Returns whether it is the best of a finished mask so far."""
         run, was_over = self._started(), self.should_stop
-        score = from_first_rank(float(score), run.replicated)
+        score = from_first_rank(float(score), self._replicated)
         self._has_diverged = not math.isfinite(score)
-        is_best = not self._has_diverged and self._patience.note(score) and run.is_judged
+        is_best = not self._has_diverged and self._patience.note(score) and run.is_monitored
         if self.should_stop and not was_over:
             self.finish()
         return is_best
@@ -145,8 +147,8 @@ class Pruner(Results):
     def should_stop(self) -> bool:
         """Whether a limit is met, a landing is over, or the patience has run out."""
         run = self._started()
-        is_last = run.engine.position >= (run.pace.clock.total or math.inf)
-        is_stale = run.is_judged and self._patience.has_run_out
+        is_last = run.position >= (run.clock.total or math.inf)
+        is_stale = run.is_monitored and self._patience.has_run_out
         return is_last or is_stale or run.should_stop or self._has_diverged
 
     @property
@@ -173,7 +175,7 @@ class Pruner(Results):
 
     def load_state_dict(self, state: State) -> None:
         """Go on from `state`, whose weights are put into the model."""
-        self._run.load_state_dict(state)
+        self._run.resume(state, with_weights=True)
         self._patience.best, self._patience.waited = state.get("patience", (math.inf, 0))
         self._stepped, self._has_diverged = [], False
 

@@ -72,10 +72,7 @@ def migrated(state: State) -> State:
             "gradient_limit": math.inf,
             "is_judged": state["position"] >= state["plan"]["anneal_end"],
         }
-    if state["version"] == 3:
-        pace = state["pace"] | {"watch": {"seconds": state["pace"]["seconds"]}, "rate": {}}
-        state = state | {"version": 4, "pace": pace, "has_measured_norms": False}
-    return state
+    return _from_version_3(state) if state["version"] == 3 else state
 
 
 def resumed_method(given: Method, state: State) -> tuple[Method, list[str]]:
@@ -118,6 +115,33 @@ def map_tensors(state: State, change: Callable[[Tensor, list[int]], Tensor | Non
         for name, entry in state["layers"].items()
     }
     return state | {"layers": layers}
+
+
+def _from_version_3(state: State) -> State:
+    """It may lack what came later in its own time. A state without axes has no custom matrices."""
+    layer_set: State = {"on_trial": False, "axes": None, "without_gradient": [], "merges": False}
+    shape = None
+    if wiring := state.get("wiring"):
+        terms = wiring.get("costs", [])
+        dense = wiring.get("dense") or sum(term[0] for term in terms)
+        shape = {
+            "groups": wiring["ties"],
+            "reasons": wiring["reasons"],
+            "costs": [terms, dense, bool(state["settings"].get("speedup"))],
+            "deleted": wiring.get("deleted", []),
+            "candidates": [],
+            "fixed": [],
+            "is_even": wiring.get("is_even", False),
+        }
+    return ({"adapters": {}, "record": None} | state) | {
+        "version": 4,
+        "layers": {name: {"input_axis": 1} | entry for name, entry in state["layers"].items()},
+        "layer_set": layer_set | state.get("roster", {}),
+        "shape": shape,
+        "pace": state["pace"] | {"watch": {"seconds": state["pace"]["seconds"]}, "rate": {}},
+        "is_monitored": state["is_judged"],
+        "has_measured_norms": False,
+    }
 
 
 def _left_out_in_version_1(settings: Mapping[str, Any]) -> list[str]:

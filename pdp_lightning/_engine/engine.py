@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -18,29 +19,34 @@ from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.chooser import Choice
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.selection import diverged
+from pdp_lightning._patterns.units import ChannelChooser
 from pdp_lightning._weights import denormals
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.kernels import OnFlips
 from pdp_lightning._weights.layers import Layer, parameter_groups
 from pdp_lightning._weights.shards import Shards
 
 
+class Schedule(Protocol):
+    clock: Clock
+    plan: Plan
+
+    def adopt(self, plan: Plan) -> None: ...
+
+
 class Engine:
-    """Call `begin` or `state.restore` first. A step is `show_effective`, `backward`, `advance`."""
+    """Call `begin` or `state.restore` first. After its swapper shows the effective weights, a step
+    is `backward` and `advance`.
+    """
 
     def __init__(
-        self,
-        method: Method,
-        scope: Scope,
-        optimizers: Sequence[Optimizer],
-        clock: Clock,
-        plan: Plan,
+        self, method: Method, scope: Scope, optimizers: Sequence[Optimizer], schedule: Schedule
     ) -> None:
-        self.method, self.optimizers, self.clock, self.plan = method, optimizers, clock, plan
+        self.method, self.optimizers, self.schedule = method, optimizers, schedule
         self.formulas = Formulas(method, scope, optimizers)
         self.storage, self.chooser = self.formulas.storage, self.formulas.chooser
         self.swapper = Swapper(self.formulas)
-        self._wiring = scope.wiring
+        self.space = scope.space
         self.layers, self.sizes, self.shards = scope.layers, self.storage.sizes, self.storage.shards
 
         self.position = 0
@@ -54,6 +60,14 @@ class Engine:
         self._committing: tuple[Choice, float] | None = None
 
     @property
+    def plan(self) -> Plan:
+        return self.schedule.plan
+
+    @property
+    def clock(self) -> Clock:
+        return self.schedule.clock
+
+    @property
     def allocation(self) -> Allocation:
         return self.chooser.allocation
 
@@ -62,12 +76,12 @@ class Engine:
         """The share of the operations or of the time that is left, under a budget."""
         if not isinstance(allocation := self.allocation, Budget):
             return None
-        return 1.0 if self._wiring.candidates else allocation.costs.share(allocation.current)
+        return allocation.costs.share(allocation.current) if self.space.is_final else 1.0
 
     @property
     def at_target(self) -> bool:
         is_whole = not self.method.targeted or self.chooser.is_whole(self.fraction)
-        return is_whole and not self._wiring.candidates
+        return is_whole and self.space.is_final
 
     @property
     def settled(self) -> bool:
@@ -86,25 +100,29 @@ class Engine:
         self.swapper.invalidate()
         self._refresh(due=True)
 
-    def show_effective(self) -> None:
-        for batch in self.storage.kernels.batches(self.storage.blocks):
-            self.swapper.absorb_edits(batch)
-            self.swapper.show(View.EFFECTIVE, batch)
+    def impose(self, kept: Sequence[Sequence[int]]) -> None:
+        """Keep these channels of each group. The others are forgotten."""
+        assert isinstance(self.chooser, ChannelChooser)
+        self.swapper.invalidate()
+        self._committing = self.chooser.given(kept), 1.0
+        self._apply(*self._committing, self.shards)
+        for chunk in self.storage.chunks:
+            chunk.weight.mul_(chunk.keep)
 
-    def backward(self, optimizer: Optimizer, grad_scale: float) -> list[Block]:
-        """Apply the chain rule, and give the optimizer the stored weights. Returns its blocks."""
-        blocks = self.storage.blocks
+    def backward(self, optimizer: Optimizer, grad_scale: float) -> list[Chunk]:
+        """Apply the chain rule, and give the optimizer the stored weights. Returns its chunks."""
+        chunks = self.storage.chunks
         if len(self.optimizers) > 1:
             groups = parameter_groups(self.storage.layers, optimizer)
-            blocks = [block for block in blocks if any(groups[n] for n in block.layers)]
-        step = optimizer, blocks, self.position, self.plan, self.sizes - self.pruned, grad_scale
+            chunks = [chunk for chunk in chunks if any(groups[n] for n in chunk.layers)]
+        step = optimizer, chunks, self.position, self.plan, self.sizes - self.pruned, grad_scale
         with self.formulas.converting(*step) as convert:
-            self.swapper.hand_over(blocks, convert)
-        return blocks
+            self.swapper.hand_over(chunks, convert)
+        return chunks
 
     def advance(self, position: int) -> None:
         """After an optimizer step: recompute the thresholds, count the flips, and mask."""
-        self.swapper.absorb_edits(self.storage.blocks)
+        self.swapper.absorb_edits(self.storage.chunks)
         self.swapper.invalidate()
         self.formulas.adopt_numbers()
         self.formulas.clipping.read()
@@ -124,7 +142,7 @@ class Engine:
         self.swapper.invalidate()
         if self._committing is not None:
             self._apply(*self._committing, Shards())
-        self.swapper.show(View.HARD, self.storage.blocks)
+        self.swapper.show(View.HARD, self.storage.chunks)
 
     def is_pruned(self) -> bool:
         """Whether the parameters have as many zeros as the mask, if perhaps in other places."""
@@ -136,12 +154,12 @@ class Engine:
         recent, self.flips_taken = totals - self.flips_taken, totals
         return recent
 
-    def by_layer(self, weights: Callable[[Block], Tensor]) -> Iterator[tuple[Layer, Tensor]]:
+    def by_layer(self, weights: Callable[[Chunk], Tensor]) -> Iterator[tuple[Layer, Tensor]]:
         """This rank's part of each layer, for when the parameters hold something else."""
         parts = [[tensors["weight"][:0]] for tensors in self.storage.tensors]
-        for block in self.storage.blocks:
-            values = block.split(weights(block).to(block.weight.dtype))
-            for piece, part in zip(block.pieces, values, strict=True):
+        for chunk in self.storage.chunks:
+            values = chunk.split(weights(chunk).to(chunk.weight.dtype))
+            for piece, part in zip(chunk.pieces, values, strict=True):
                 parts[piece.layer].append(part)
         return zip(self.storage.layers, map(torch.cat, parts), strict=True)
 
@@ -162,31 +180,32 @@ class Engine:
             held = self.shards.total(counts.cpu().numpy())
         self.pruned = held.copy()
         sparsity = method.sparsity if method.targeted else held.sum() / self.sizes.sum()
-        budget, wiring = method.budget, self._wiring
-        demand = budget and Demand(budget, wiring.costs, wiring.dense, bool(method.speedup))
-        rule = method.allocation or ("uniform" if wiring.is_even else "global")
+        demand = method.budget and Demand(method.budget, self.space.costs)
+        rule = method.allocation or ("uniform" if self.space.is_even else "global")
         self.chooser.allocate(rule, demand or sparsity, method.round_to, held)
 
     def prepare(self) -> None:
         self.formulas.prepare(self.thresholds, self.plan.anneal_progress(self.position))
 
     def _check_finite(self) -> None:
-        broken = sum(int(not block.weight.isfinite().all()) for block in self.storage.blocks)
+        broken = sum(int(not chunk.weight.isfinite().all()) for chunk in self.storage.chunks)
         if self.shards.total(np.array([broken])).any():
             raise diverged()
 
     def _refresh(self, due: bool) -> None:
         method, chooser = self.method, self.chooser
-        if method.allocation == "global_once" and self.position >= self.plan.ramp_start:
+        if method.cuts_at_once:
+            due = False
+        elif method.allocation == "global_once" and self.position >= self.plan.ramp_start:
             chooser.fix_ratios()
-        if method.budget and self.position >= self.plan.anneal_end:
+        elif method.budget and self.position >= self.plan.anneal_end:
             chooser.fix_ratios()  # The rest of the run trains one shape.
         fraction = CURVES[method.schedule](self.plan.ramp_progress(self.position))
         if not due:
             if method.reads_cut:
                 chooser.measure(self.fraction)
             self.prepare()
-            self.swapper.show(View.HARD, self.storage.blocks)
+            self.swapper.show(View.HARD, self.storage.chunks)
             return
         chooser.measure(fraction)
         if isinstance(method, LayerLearner) and not method.targeted:
@@ -202,17 +221,15 @@ class Engine:
         storage, kernels, flipped = self.storage, self.storage.kernels, []
         self.thresholds = choice.thresholds
         self.prepare()
-        for block in storage.blocks:
-            if storage.follows(block):
-                block.keep.copy_(choice.keep_of(block))
-            elif (places := choice.flips(block)) is not None:
-                flipped.append(kernels.flip(block, places, self.on_flips))
+        for chunk in storage.chunks:
+            if storage.follows(chunk):
+                chunk.keep.copy_(choice.keep_of(chunk))
             else:
-                flipped.append(kernels.commit(block, choice.keep_of(block), self.on_flips))
-            self.swapper.show(View.HARD, [block])
+                flipped.append(kernels.commit(chunk, choice.keep_of(chunk), self.on_flips))
+            self.swapper.show(View.HARD, [chunk])
         flips = shards.total(storage.per_matrix(flipped))
         if (pruned := choice.pruned) is None:
-            kept = [kernels.count(block, block.keep) for block in storage.matrix_blocks]
+            kept = [kernels.count(chunk, chunk.keep) for chunk in storage.matrix_chunks]
             pruned = self.sizes - shards.total(storage.per_matrix(kept))
         growth = pruned - self.pruned
         dropped = np.maximum((flips + growth) // 2, np.maximum(growth, 0))

@@ -1,8 +1,8 @@
-"""A method's formulas, applied to the blocks of a model, with what the method keeps."""
+"""A method's formulas, applied to the chunks of a model, with what the method keeps."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 
@@ -18,7 +18,7 @@ from pdp_lightning._patterns.chooser import Scorer
 from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._patterns.spec import Tile
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.fusion import Formula, can_fuse, fused
 from pdp_lightning._weights.kernels import PerLayer, to_numpy
 from pdp_lightning._weights.layers import parameter_groups
@@ -45,7 +45,7 @@ class Formulas:
         if method.whole_layers and self.storage.shards.group:
             raise ValueError(f"{method.name} needs whole layers, which FSDP2 splits. Use DDP.")
         self.kernels = self.storage.kernels
-        has_units = bool(scope.ties) or isinstance(scope.pattern, Tile)
+        has_units = bool(scope.groups) or isinstance(scope.pattern, Tile)
         self._fuses = not (has_units or method.whole_layers) and can_fuse(self.storage)
         self._ready: dict[object, Formula] = {}
         """Formulas as they stand until a threshold or a learned number changes."""
@@ -102,40 +102,44 @@ class Formulas:
         sizes, learned = self.storage.sizes, self.method.learned
         return sum(len(sizes) if name in self.numbers else int(sizes.sum()) for name in learned)
 
-    def delivered(self, block: Block) -> Tensor:
-        weights = self.method.delivered(*self._arguments(block))
-        return weights.where(block.keep, 0) if self.method.is_one_formula else weights
+    def delivered(self, chunk: Chunk) -> Tensor:
+        weights = self.method.delivered(*self._arguments(chunk))
+        return weights.where(chunk.keep, 0) if self.method.is_one_formula else weights
 
-    def effective(self, block: Block) -> Tensor:
-        return self.method.effective(*self._arguments(block))
+    def effective(self, chunk: Chunk) -> Tensor:
+        return self.method.effective(*self._arguments(chunk))
 
-    def writer(self, values: Callable[[Block], Tensor]) -> Formula:
-        """What writes `values`, such as `self.effective`, into a flat tensor."""
-        if values not in self._ready:
-            self._ready[values] = self._fused(lambda block, flat: flat.copy_(values(block)))
-        return self._ready[values]
+    def writer(self, is_hard: bool) -> Formula:
+        """What writes the delivered or the effective weights into a flat tensor."""
+
+        def write(chunk: Chunk, flat: Tensor) -> None:
+            flat.copy_(
+                self.delivered(chunk) if is_hard else self.method.effective(*self._arguments(chunk))
+            )
+
+        return self._prepared(is_hard, write)
 
     @contextmanager
     def converting(
         self,
         optimizer: Optimizer,
-        blocks: list[Block],
+        chunks: list[Chunk],
         position: int,
         plan: Plan,
         kept: Array,
         scale: float,
-    ) -> Iterator[Callable[[Block], None]]:
-        """One optimizer step. Yields what turns a block's ∂L/∂ŵ into ∂L/∂w, and observes it.
+    ) -> Iterator[Formula]:
+        """One optimizer step. Yields what turns a chunk's ∂L/∂ŵ into ∂L/∂w, and observes it.
 
         `scale` is what the gradients are multiplied by. The method sees them without it.
         """
         method, storage, kernels = self.method, self.storage, self.kernels
         groups = cache(lambda: parameter_groups(storage.matrices, optimizer))
-        sums: dict[Block, Tensor] = {}
+        sums: dict[Chunk, Tensor] = {}
         if method.is_soft:
-            self.chooser.before_gradients(blocks, self._pulls)
+            self.chooser.before_gradients(chunks, self._pulls)
         if observing := method.observes(position, plan):
-            rms = storage.gradient_rms([b for b in blocks if not storage.follows(b)]) / scale
+            rms = storage.gradient_rms([b for b in chunks if not storage.follows(b)]) / scale
             # A skipped batch says nothing, and the user's code may yet discard NaN gradients.
             size = float(to_numpy(rms))
             observing = 0 < size < np.inf
@@ -146,10 +150,10 @@ class Formulas:
         def setting(name: str) -> PerLayer:
             return PerLayer(np.array([float(group.get(name) or 0) for group in groups()]), kernels)
 
-        def chain(block: Block, target: Tensor) -> None:
-            weight, cut = self._arguments(block, traced=method.is_soft)
+        def chain(chunk: Chunk, target: Tensor) -> None:
+            weight, cut = self._arguments(chunk, traced=method.is_soft)
             grad = target.to(kernels.dtype)
-            grad = grad if block.held is None else grad.masked_fill(block.held, 0)
+            grad = grad if chunk.held is None else grad.masked_fill(chunk.held, 0)
             unscaled, mask = grad if scale == 1 else grad / scale, method.soft_mask(cut)
             if mask is None and not method.is_one_formula:  # An estimate need not be linear.
                 converted = method.gradient(weight, unscaled, mask, cut)
@@ -158,34 +162,28 @@ class Formulas:
                 converted = method.gradient(weight, grad, mask, cut)
             if self._learner:
                 summand = self._learner.summand(weight, unscaled, cut)
-                sums[block] = kernels.reduce(block, summand, "sum")
-            if observing and not storage.follows(block):
-                shaped = partial(self._shaped, block)
+                sums[chunk] = kernels.reduce(chunk, summand, "sum")
+            if observing and not storage.follows(chunk):
+                shaped = partial(self._shaped, chunk)
                 step = Step(
                     position,
                     plan,
                     optimizer,
-                    lambda name: setting(name).over(block),
+                    lambda name: setting(name).over(chunk),
                     rms,
                     lambda: shaped(cut.hard_mask if mask is None else cut.spread(mask)),
                     unclipped,
-                    max((torch.finfo(x.dtype).eps for x in block.statistics.values()), default=0),
+                    max((torch.finfo(x.dtype).eps for x in chunk.statistics.values()), default=0),
                 )
-                wide = {name: x.to(kernels.dtype) for name, x in block.statistics.items()}
+                wide = {name: x.to(kernels.dtype) for name, x in chunk.statistics.items()}
                 statistics = {name: shaped(x) for name, x in wide.items()}
                 method.observe(shaped(weight), shaped(unscaled), statistics, step)
-                for name, kept_as in block.statistics.items():
+                for name, kept_as in chunk.statistics.items():
                     if kept_as is not wide[name]:
                         kept_as.copy_(wide[name].clamp_min_(-_HALF_MAX).clamp_max_(_HALF_MAX))
             target.copy_(converted)
 
-        formula = self._fused(chain)
-
-        def convert(block: Block) -> None:
-            with storage.gradient(block) as target:
-                formula(block, target)
-
-        yield convert
+        yield self._fused(chain)
         if observing and isinstance(optimizer, torch.optim.SGD):  # Others undo a scale.
             params = [x.param for x, group in zip(storage.matrices, groups(), strict=True) if group]
             self.clipping.watch(params, rms, scale)
@@ -197,38 +195,45 @@ class Formulas:
             self._learner.learn(self._learned, layers)
 
     def _fused(self, formula: Formula) -> Formula:
-        return fused(formula, self.storage.blocks) if self._fuses else formula
+        return fused(formula, self.storage.chunks) if self._fuses else formula
 
-    def _ranked_scores(self, block: Block) -> Tensor:
-        self.writer(self._magnitudes)(block, scores := torch.empty_like(block.weight))
+    def _prepared(self, key: object, formula: Formula) -> Formula:
+        if key not in self._ready:
+            self._ready[key] = self._fused(formula)
+        return self._ready[key]
+
+    def _ranked_scores(self, chunk: Chunk) -> Tensor:
+        self._prepared("scores", self._write_scores)(
+            chunk, scores := torch.empty_like(chunk.weight)
+        )
         return scores
 
-    def _magnitudes(self, block: Block) -> Tensor:
-        scores = self._scores(block.weight, block, slice(None))
-        return scores if self.method.signed else scores.abs()
+    def _write_scores(self, chunk: Chunk, flat: Tensor) -> None:
+        scores = self._scores(chunk.weight, chunk, slice(None))
+        flat.copy_(scores if self.method.signed else scores.abs())
 
-    def _arguments(self, block: Block, traced: bool = False) -> tuple[Tensor, Cut]:
-        cut, own = self.chooser.cut(block, self.cooled, traced), self.method.is_one_formula
-        return block.weight.to(self.kernels.dtype, copy=own), cut.by_weight() if own else cut
+    def _arguments(self, chunk: Chunk, traced: bool = False) -> tuple[Tensor, Cut]:
+        cut, copies = self.chooser.cut(chunk, self.cooled, traced), self.method.is_one_formula
+        return chunk.weight.to(self.kernels.dtype, copy=copies), cut.by_weight() if copies else cut
 
-    def _pulls(self, block: Block) -> Tensor:
-        grad = self.storage.read_gradient(block).to(self.kernels.dtype)
+    def _pulls(self, chunk: Chunk) -> Tensor:
+        grad = self.storage.read_gradient(chunk).to(self.kernels.dtype)
         if not self.method.is_one_formula:
-            return grad * block.weight
-        weight, cut = self._arguments(block)
+            return grad * chunk.weight
+        weight, cut = self._arguments(chunk)
         return self.method.partials(weight, grad, cut)[1]
 
-    def _shaped(self, block: Block, flat: Tensor) -> Tensor:
-        if not self.method.whole_layers or len(flat) < len(block.keep):
+    def _shaped(self, chunk: Chunk, flat: Tensor) -> Tensor:
+        if not self.method.whole_layers or len(flat) < len(chunk.keep):
             return flat
-        return flat.view(block.pieces[0].shape)
+        return flat.view(chunk.pieces[0].shape)
 
-    def _scores(self, weight: Tensor, block: Block, span: slice) -> Tensor:
+    def _scores(self, weight: Tensor, chunk: Chunk, span: slice) -> Tensor:
         if self.method.whole_layers and span != slice(None):
-            return self._scores(block.weight.to(weight.dtype), block, slice(None))[span]
+            return self._scores(chunk.weight.to(weight.dtype), chunk, slice(None))[span]
         statistics = {
-            name: self._shaped(block, values[span].to(self.kernels.dtype))
-            for name, values in block.statistics.items()
+            name: self._shaped(chunk, values[span].to(self.kernels.dtype))
+            for name, values in chunk.statistics.items()
         }
-        statistics |= {name: values.over(block, span) for name, values in self._uploaded.items()}
-        return self.method.importance(self._shaped(block, weight), statistics).reshape(-1)
+        statistics |= {name: values.over(chunk, span) for name, values in self._uploaded.items()}
+        return self.method.importance(self._shaped(chunk, weight), statistics).reshape(-1)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._engine.swapping import View
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 State = dict[str, Any]
 
@@ -17,8 +17,8 @@ State = dict[str, Any]
 def capture(engine: Engine) -> State:
     """The tensors are views of this rank's storage."""
     storage = engine.storage
-    for block in engine.swapper.holding(View.STORED):
-        storage.store(block)
+    for chunk in engine.swapper.holding(View.STORED):
+        storage.store(chunk)
     arrays = _numbers(engine)
     for name in engine.allocation.saved:
         arrays[name] = np.zeros(len(engine.layers), np.int64)
@@ -69,7 +69,7 @@ def restore(engine: Engine, state: State) -> None:
         values[list(numbers)] = [row[name] for row in numbers.values()]
     if new:
         chooser.restart(engine.pruned)
-        engine.plan = engine.plan.restarted(engine.position, engine.clock.total)
+        engine.schedule.adopt(engine.plan.restarted(engine.position, engine.clock.total))
         engine.fraction = 0.0
     else:  # If layers have left the run, the others' quotas are shared out anew.
         for name in engine.allocation.saved if len(saved) == len(state["layers"]) else ("start",):
@@ -77,6 +77,7 @@ def restore(engine: Engine, state: State) -> None:
     engine.formulas.adopt_numbers()
     chooser.measure(engine.fraction)
     engine.prepare()
+    engine.swapper.absorb_edits(storage.chunks)
 
 
 def _numbers(engine: Engine) -> dict[str, Array]:

@@ -14,7 +14,8 @@ import torch
 from torch import Tensor
 
 from pdp_lightning._engine.formulas import Formulas
-from pdp_lightning._weights.blocks import Block
+from pdp_lightning._weights.chunks import Chunk
+from pdp_lightning._weights.fusion import Formula
 
 
 class View(Enum):
@@ -29,11 +30,11 @@ class View(Enum):
 class Swapper:
     def __init__(self, formulas: Formulas) -> None:
         self.formulas, self.storage, self.kernels = formulas, formulas.storage, formulas.kernels
-        self.current = dict.fromkeys(self.storage.blocks, View.HARD)
-        self._fingerprints: dict[Block, object] = {}
-        self._set_aside: dict[Block, Tensor | None] = {}
+        self.current = dict.fromkeys(self.storage.chunks, View.HARD)
+        self._fingerprints: dict[Chunk, object] = {}
+        self._set_aside: dict[Chunk, Tensor | None] = {}
         """What the parameters held before a validation. None stands for the hard weights."""
-        self._paused: dict[Block, View] = {}
+        self._paused: dict[Chunk, View] = {}
         """What they held when a step was paused."""
 
     @property
@@ -41,42 +42,50 @@ class Swapper:
         is_previewing = any(values is None for values in self._set_aside.values())
         return not is_previewing and all(view is View.HARD for view in self.current.values())
 
-    def holding(self, view: View) -> list[Block]:
-        return [block for block, current in self.current.items() if current is view]
+    def holding(self, view: View) -> list[Chunk]:
+        return [chunk for chunk, current in self.current.items() if current is view]
 
-    def show(self, view: View, blocks: Iterable[Block]) -> None:
+    def show(self, view: View, chunks: Iterable[Chunk]) -> None:
         """Put the hard or the effective weights into the parameters."""
         view = view if self.formulas.is_soft else View.HARD
-        for block in blocks:
-            if self.current[block] is not view:
-                self.take_back(block)
-                self.current[block] = View.STALE
-                self._write(block, view)
-                self.current[block] = view
+        for chunk in chunks:
+            if self.current[chunk] is not view:
+                self.take_back(chunk)
+                self.current[chunk] = View.STALE
+                with self.storage.writing(chunk) as flat:
+                    self.formulas.writer(view is View.HARD)(chunk, flat)
+                    self._fingerprints[chunk] = self.kernels.fingerprint(flat)
+                self.current[chunk] = view
 
-    def hand_over(self, blocks: Sequence[Block], convert: Callable[[Block], None]) -> None:
-        """`convert` each block's gradient, and put its stored weights into the parameters."""
-        for batch in self.kernels.batches(blocks):
+    def show_effective(self) -> None:
+        for batch in self.kernels.batches(self.storage.chunks):
             self.absorb_edits(batch)
-            for block in batch:
-                self.current[block] = View.STALE
-                convert(block)
-                self.storage.restore(block)
-                self.current[block] = View.STORED
+            self.show(View.EFFECTIVE, batch)
 
-    def take_back(self, block: Block) -> None:
+    def hand_over(self, chunks: Sequence[Chunk], convert: Formula) -> None:
+        """`convert` each chunk's gradient, and put its stored weights into the parameters."""
+        for batch in self.kernels.batches(chunks):
+            self.absorb_edits(batch)
+            for chunk in batch:
+                self.current[chunk] = View.STALE
+                with self.storage.gradient(chunk) as gradient:
+                    convert(chunk, gradient)
+                self.storage.restore(chunk)
+                self.current[chunk] = View.STORED
+
+    def take_back(self, chunk: Chunk) -> None:
         """Keep what the optimizer made of the stored weights."""
-        if self.current[block] is View.STORED:
-            self.storage.store(block)
-            if block.held is not None:
-                block.weight.masked_fill_(block.held, 0)
-            self.current[block] = View.STALE
+        if self.current[chunk] is View.STORED:
+            self.storage.store(chunk)
+            if chunk.held is not None:
+                chunk.weight.masked_fill_(chunk.held, 0)
+            self.current[chunk] = View.STALE
 
     def invalidate(self) -> None:
         """Bring the stored weights up to date, ahead of a change to the mask."""
-        for block in self.current:
-            self.take_back(block)
-            self.current[block] = View.STALE
+        for chunk in self.current:
+            self.take_back(chunk)
+            self.current[chunk] = View.STALE
 
     def pause(self) -> None:
         """In the middle of a step: show the hard weights until `resume`."""
@@ -85,83 +94,84 @@ class Swapper:
 
     def resume(self) -> None:
         self.absorb_edits(self._paused)
-        for block, view in self._paused.items():
+        for chunk, view in self._paused.items():
             if view is not View.STORED:
-                self.show(view, [block])
-            elif self.current[block] is not view:
-                self.current[block] = View.STALE
-                self.storage.restore(block)
-                self.current[block] = view
+                self.show(view, [chunk])
+            elif self.current[chunk] is not view:
+                self.current[chunk] = View.STALE
+                self.storage.restore(chunk)
+                self.current[chunk] = view
         self._paused = {}
 
     def show_hard(self) -> None:
         self.absorb_edits(self.holding(View.EFFECTIVE))
-        self.show(View.HARD, self.storage.blocks)
+        self.show(View.HARD, self.storage.chunks)
 
-    def absorb_edits(self, blocks: Iterable[Block]) -> None:
+    def absorb_edits(self, chunks: Iterable[Chunk]) -> None:
         """Carry what the user's code wrote into the parameters over to the stored weights."""
-        for block in self.edited(blocks):
-            shown = self._values(self.current[block])(block).to(block.weight.dtype)
-            now = self.storage.read(block)
+        for chunk in self.edited(chunks):
+            shown = self._values(self.current[chunk])(chunk).to(chunk.weight.dtype)
+            now = self.storage.read(chunk)
             # A method shrinks a weight toward zero; the edit keeps that distance.
-            shrinkage = (block.weight - shown).abs() * (shown != 0)
-            stored = torch.where(now == shown, block.weight, now + now.sign() * shrinkage)
-            block.weight.copy_(stored if block.held is None else stored.masked_fill(block.held, 0))
-            self._write(block, self.current[block])
+            shrinkage = (chunk.weight - shown).abs() * (shown != 0)
+            stored = torch.where(now == shown, chunk.weight, now + now.sign() * shrinkage)
+            chunk.weight.copy_(stored if chunk.held is None else stored.masked_fill(chunk.held, 0))
+            self._show_again(chunk)
 
     def mask_edits(self, refill: bool, undoable: bool) -> None:
         """Mask weights that were swapped in, such as an average, until `put_back`.
 
         With `refill`, a kept weight that is zero there takes its current value.
         """
-        for block in self.edited(self.current):
-            now = self.storage.read(block)
+        for chunk in self.edited():
+            now = self.storage.read(chunk)
             if undoable:
-                self._set_aside[block] = now.clone()
+                self._set_aside[chunk] = now.clone()
             if refill:
-                now = torch.where(now == 0, self.formulas.delivered(block).to(now.dtype), now)
-            self.storage.write(block, now.where(block.keep, 0))
+                now = torch.where(now == 0, self.formulas.delivered(chunk).to(now.dtype), now)
+            self.storage.write(chunk, now.where(chunk.keep, 0))
 
     def preview(self) -> None:
         """At rest: show the effective weights until `put_back`, whatever the parameters hold."""
-        edited = set(self.edited(self.current))
-        for block in self.current:
-            self._set_aside[block] = self.storage.read(block).clone() if block in edited else None
-            self.storage.write(block, self.formulas.effective(block))
+        edited = set(self.edited())
+        for chunk in self.current:
+            self._set_aside[chunk] = self.storage.read(chunk).clone() if chunk in edited else None
+            self.storage.write(chunk, self.formulas.effective(chunk))
 
     def put_back(self) -> None:
         while self._set_aside:
-            block, values = next(iter(self._set_aside.items()))
+            chunk, values = next(iter(self._set_aside.items()))
             if values is None:
-                self._write(block, View.HARD)
+                self._show_again(chunk, View.HARD)
             else:
-                self.storage.write(block, values)
-            del self._set_aside[block]
+                self.storage.write(chunk, values)
+            del self._set_aside[chunk]
 
-    def pruned(self, block: Block) -> Tensor:
+    def pruned(self, chunk: Chunk) -> Tensor:
         """The hard-pruned weights, with any edits at rest, whatever the parameters hold."""
-        if self.current[block] is View.HARD and block not in self._set_aside:
-            return self.storage.read(block).where(block.keep, 0)
-        return self.formulas.delivered(block)
+        if self.current[chunk] is View.HARD and chunk not in self._set_aside:
+            return self.storage.read(chunk).where(chunk.keep, 0)
+        return self.formulas.delivered(chunk)
 
-    def edited(self, blocks: Iterable[Block]) -> list[Block]:
-        """The blocks whose parameters may differ from what was last written to them.
+    def edited(self, chunks: Iterable[Chunk] | None = None) -> list[Chunk]:
+        """The chunks whose parameters may differ from what was last written to them.
 
         Version counters would miss the usual way to edit a weight, through `.data`.
         """
-        shown = [block for block in blocks if self.current[block] in (View.HARD, View.EFFECTIVE)]
-        known = [block for block in shown if block in self._fingerprints]
+        chunks = self.current if chunks is None else chunks
+        shown = [chunk for chunk in chunks if self.current[chunk] in (View.HARD, View.EFFECTIVE)]
+        known = [chunk for chunk in shown if chunk in self._fingerprints]
         fingerprint = self.kernels.fingerprint
         same = self.kernels.equal(
-            [self._fingerprints[block] for block in known],
-            [fingerprint(self.storage.read(block)) for block in known],
+            [self._fingerprints[chunk] for chunk in known],
+            [fingerprint(self.storage.read(chunk)) for chunk in known],
         )
-        unchanged = {block for block, equal in zip(known, same, strict=True) if equal}
-        return [block for block in shown if block not in unchanged]
+        unchanged = {chunk for chunk, equal in zip(known, same, strict=True) if equal}
+        return [chunk for chunk in shown if chunk not in unchanged]
 
-    def _values(self, view: View) -> Callable[[Block], Tensor]:
+    def _values(self, view: View) -> Callable[[Chunk], Tensor]:
         return self.formulas.delivered if view is View.HARD else self.formulas.effective
 
-    def _write(self, block: Block, view: View) -> None:
-        written = self.storage.fill(block, self.formulas.writer(self._values(view)))
-        self._fingerprints[block] = self.kernels.fingerprint(written)
+    def _show_again(self, chunk: Chunk, view: View | None = None) -> None:
+        view, self.current[chunk] = view or self.current[chunk], View.STALE
+        self.show(view, [chunk])

@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from pdp_lightning._core import state as stored
-from pdp_lightning._export.shrink import load_shrunk
 from pdp_lightning._export.sparse_file import is_sparse_file, load_sparse
+from pdp_lightning._structure.shrink import load_shrunk
 from pdp_lightning._weights.layers import plain_name
 from pdp_lightning.functional import has_pattern
 
@@ -95,7 +95,7 @@ class Saved:
 
     def matrices(self) -> list[Matrix]:
         entries = self.pruning.get("layers", {}).values()
-        axes = {name: entry.get("input_axis", 1) for entry in entries for name in entry["names"]}
+        axes = {name: entry["input_axis"] for entry in entries for name in entry["names"]}
         return [
             Matrix(name, tensor, axes.get(name))
             for name, tensor in self.tensors().items()

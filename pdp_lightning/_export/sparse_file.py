@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.shards import is_sharded
 from pdp_lightning.files import NewerFormat, check_replaceable, check_version, write_atomically
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._flips.record import LayerMap
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.kernels import histogram
 from pdp_lightning._weights.shards import Shards
 
@@ -28,12 +28,12 @@ class CellCounts:
         slots = np.cumsum([0, *(layer.sampled(stride) for layer in maps)])
         index = {layer.name: number for number, layer in enumerate(maps)}
 
-        # Blocks are numbered end to end. A table leads from there to a layer, and a place in it.
-        self._bases: dict[Block, int] = {}
+        # Chunks are numbered end to end. A table leads from there to a layer, and a place in it.
+        self._bases: dict[Chunk, int] = {}
         table, base = [], 0
-        for block in engine.storage.matrix_blocks:
-            self._bases[block] = base
-            for piece in block.pieces:
+        for chunk in engine.storage.matrix_chunks:
+            self._bases[chunk] = base
+            for piece in chunk.pieces:
                 layer = maps[number := index[engine.layers[piece.layer].name]]
                 row = engine.shards.first_row(layer.shape) + (piece.rows.start if piece.rows else 0)
                 length = layer.size // layer.shape[0]
@@ -48,9 +48,9 @@ class CellCounts:
         self._waiting: list[Tensor] = []
         self._waiting_count = 0
 
-    def add(self, block: Block, places: Tensor) -> None:
+    def add(self, chunk: Chunk, places: Tensor) -> None:
         if count := len(places):
-            self._waiting.append(places + self._bases[block])
+            self._waiting.append(places + self._bases[chunk])
             self._waiting_count += count
             if self._waiting_count >= _BATCH or len(self._waiting) >= 1024:
                 self._sort()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 from zlib import crc32
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = {

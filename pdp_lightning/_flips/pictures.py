@@ -21,7 +21,7 @@ from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.charts import INK, Chart, FlipGrid, HeatMap, Series
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning.files import MARK
 
 _STYLE: Any = {

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning.files import NewerFormat, check_version, write_atomically
 
 FORMAT = "pdp-lightning flips"

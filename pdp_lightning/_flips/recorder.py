@@ -71,8 +71,8 @@ class Recorder:
         engine = self.engine
         cells, flips = self._counter.take(engine.shards)
         self._counts = widened(self._counts, len(flips)) + flips
-        for block in engine.storage.matrix_blocks if engine.pruned.any() else []:
-            self._counter.add(block, (~block.keep).nonzero().view(-1))
+        for chunk in engine.storage.matrix_chunks if engine.pruned.any() else []:
+            self._counter.add(chunk, (~chunk.keep).nonzero().view(-1))
         self._pruned = self._counter.take(engine.shards)[1].astype(bool)
         self._add_rows(cells)
 

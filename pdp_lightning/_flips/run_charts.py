@@ -10,7 +10,7 @@ import numpy as np
 
 from pdp_lightning._flips.charts import FAINT, INK, Chart, HeatMap, Series, colour_of
 from pdp_lightning._flips.record import Record
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 _HEAT_ROWS = 60
 _NAMED_BARS = 16

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 Row = dict[str, Array]
 

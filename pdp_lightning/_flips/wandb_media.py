@@ -8,7 +8,7 @@ import numpy as np
 
 from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.record import Record
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 PREFIX = "pruning_views"
 _TABLE_ROWS = 10_000

@@ -7,7 +7,7 @@ import torch
 
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._patterns.cut import Cut
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.kernels import to_numpy
 
 LAYERS = 6
@@ -61,8 +61,8 @@ def rounding_gap(engine: Engine) -> float:
     if not engine.method.is_soft:
         return 0.0
     sums = engine.storage.kernels.upload(np.zeros(2))
-    for block in engine.storage.matrix_blocks:
-        hard = engine.formulas.delivered(block)
-        sums += torch.stack([torch.dist(engine.formulas.effective(block), hard), hard.norm()]) ** 2
+    for chunk in engine.storage.matrix_chunks:
+        hard = engine.formulas.delivered(chunk)
+        sums += torch.stack([torch.dist(engine.formulas.effective(chunk), hard), hard.norm()]) ** 2
     distance, norm = engine.shards.add(sums).sqrt().tolist()
     return distance / norm if norm else 0.0

@@ -18,8 +18,9 @@ from typing import Any
 from torch.optim import Optimizer
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 
+from pdp_lightning._core.delivery import deliver_weights
 from pdp_lightning._core.host import Host
-from pdp_lightning._core.judges import Judges, Plateau, is_half_used, is_training_loss
+from pdp_lightning._core.monitors import Monitors, Plateau, is_half_used, is_training_loss
 from pdp_lightning._core.optimizers import unwrapped
 from pdp_lightning._core.run import Look, Run
 from pdp_lightning._engine.state import State
@@ -87,18 +88,18 @@ class _Training:
         _check(trainer)
         self._failures, self._wrappers, self.is_wrapped = Failures(), ExitStack(), True
         per_epoch, optimizer = _steps_per_epoch(loader, args), unwrapped(trainer.optimizer)
-        self._judges = _Judges(trainer, per_epoch)
+        self._monitors = _TrainerMonitors(trainer, per_epoch)
         folder = args.output_dir if callback.record is True else callback.record
         host = Host(
             Clock(per_epoch, None, trainer.state.max_steps, callback.max_time),
             replicated=args.world_size > 1,
-            judges=self._judges,
+            monitors=self._monitors,
             folder=(lambda: str(folder)) if folder else None,
+            example=callback.example_input,
             prints=trainer.is_world_process_zero() and not args.disable_tqdm,
             soft_validation=callback.soft_validation,
         )
         self.run = Run(trainer.model, [optimizer], callback.method, host)
-        self.run.rehearsal.example = callback.example_input
         if saved := optimizer.param_groups[0].pop(_STATE_KEY, None):
             self.run.resume(saved)
         else:
@@ -124,7 +125,7 @@ class _Training:
         self._wrappers.close()
 
     def _wrap(self, owner: Any, name: str, around: Callable[..., Any] | None = None) -> None:
-        original, own = getattr(owner, name), vars(owner).get(name)
+        original, was_set = getattr(owner, name), name in vars(owner)
 
         @wraps(original)
         def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -137,7 +138,9 @@ class _Training:
                 raise
 
         setattr(owner, name, guarded)
-        self._wrappers.callback(lambda: setattr(owner, name, own) if own else delattr(owner, name))
+        self._wrappers.callback(
+            lambda: setattr(owner, name, original) if was_set else delattr(owner, name)
+        )
 
     def _training_step(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.run.before_forward()
@@ -153,7 +156,7 @@ class _Training:
 
     def _save_model(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         def deliver(model: object, weights: dict[str, Any], *_: object) -> None:
-            self.run.deliver(weights)
+            deliver_weights(weights, self.run.state(), self.run.shards)
 
         with self.run.looking(Look.HARD), self.run.model.register_state_dict_post_hook(deliver):
             original(*args, **kwargs)
@@ -173,7 +176,7 @@ class _Training:
             self.unwrap()
         elif event == "on_optimizer_step":
             run.after_step(state.global_step + 1)
-            run.release_judges()
+            run.release_monitors()
         elif event == "on_evaluate":
             run.look(Look.HARD)
         elif event == "on_log" and ("loss" in logs or "train_loss" in logs):
@@ -189,16 +192,16 @@ class _Training:
     def _heed_stops(self, control: Any, event: str) -> None:
         run, state, args = self.run, self._trainer.state, self._trainer.args
         wants_landing, self._callback.wants_landing = self._callback.wants_landing, False
-        if not run.is_settled and self._judges.have_diverged():
+        if not run.is_settled and self._monitors.have_diverged():
             # Its patience rules are held, and would take this for one more bad score.
-            control.should_training_stop |= event == "on_evaluate" and self._judges.can_stop
+            control.should_training_stop |= event == "on_evaluate" and self._monitors.can_stop
             if control.should_training_stop:
                 return
         if control.should_training_stop and not run.is_settled:
             if state.global_step >= state.max_steps:
                 return
             # A patience rule that ends the dense warm-up asks for the ramp, not for the end.
-            wants_landing |= not (self._judges.have_run_out() and run.check_for_stall())
+            wants_landing |= not (self._monitors.have_run_out() and run.check_for_stall())
             control.should_training_stop = False
         if wants_landing:
             run.land()
@@ -218,8 +221,7 @@ class _Training:
     def _finish(self) -> None:
         self.unwrap()
         self.run.finish()
-        if keeper := self.run.keeper:
-            self._log_to_wandb(lambda: wandb_media(keeper.record()))
+        self._log_to_wandb(lambda: wandb_media(record) if (record := self.run.record()) else {})
 
     def _add_state(self, optimizer: Optimizer, state: State) -> None:
         state["param_groups"][0][_STATE_KEY] = self.run.state_dict()
@@ -233,7 +235,7 @@ class _Training:
                 wandb.log(values() | {"train/global_step": trainer.state.global_step})
 
 
-class _Judges(Judges):
+class _TrainerMonitors(Monitors):
     def __init__(self, trainer: Any, per_epoch: int | None) -> None:
         self._trainer, callbacks = trainer, trainer.callback_handler.callbacks
         self._stoppers = [x for x in callbacks if isinstance(x, EarlyStoppingCallback)]
@@ -248,7 +250,7 @@ class _Judges(Judges):
         self.patience = min(scores) * interval if scores else None
 
     def have_stalled(self) -> bool:
-        is_waiting = any(is_half_used(*own) for own in self._counts())
+        is_waiting = any(is_half_used(*counts) for counts in self._counts())
         return is_waiting or any(plateau.has_stalled() for plateau in self._plateaus)
 
     def have_run_out(self) -> bool:

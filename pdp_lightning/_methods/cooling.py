@@ -9,6 +9,7 @@ from typing_extensions import Self
 
 from pdp_lightning._methods.phases import Duration, Phases, Shares
 from pdp_lightning._methods.scores import Score, Scored
+from pdp_lightning._methods.settings import added
 from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.spec import Channel, NOfM
 from pdp_lightning._weights.layers import Selectors
@@ -34,12 +35,16 @@ class Cooled(Scored):
         temperature: τ / t², until the ramp ends.
         final_temperature: τ / t², once annealed.
         tau: A fixed, absolute τ, in place of the three arguments above.
+        refit: Choose channels and heads at one stroke, by what their removal costs, and refit the
+            rest by least squares. It takes the place of the soft mask. By default it does for a
+            trained model, unless `score`, a temperature, `tau` or `keep_zeros` is given.
     """
 
     anneal: Duration | None = None
     temperature: float | None = None
     final_temperature: float | None = None
     tau: float | None = None
+    refit: bool | None = added(None, before=False)
 
     @classmethod
     def published(
@@ -81,7 +86,24 @@ class Cooled(Scored):
         anneal = 0 if self.tau else self.anneal
         return Phases(self.warmup, self.ramp, anneal, self._defaults().shares)
 
+    @property
+    def cuts_at_once(self) -> bool:
+        return bool(self.refit)
+
+    def fine_tuning_changes(self) -> dict[str, Any]:
+        asks_for_mask = self.score or self.temperature or self.final_temperature or self.tau
+        is_open = self.refit is None and not (asks_for_mask or self.keep_zeros)
+        if is_open and isinstance(self.unit, Channel):
+            return {"refit": True}
+        return super().fine_tuning_changes()
+
     def complete(self) -> None:
+        self.refit = bool(self.refit)
+        if self.refit and (self.tau or self.keep_zeros or not isinstance(self.unit, Channel)):
+            raise ValueError(
+                'refit=True chooses channels or heads, so it needs pattern="channel", "head" or '
+                "speedup=, and takes neither tau nor keep_zeros. Leave it out."
+            )
         score, _, hot, cold = self._defaults()
         self.score = score if self.score is None and not self.tau else self.score
         super().complete()
@@ -100,9 +122,9 @@ class Cooled(Scored):
         check_positive("final_temperature", self.final_temperature, cold)
 
     def _defaults(self) -> _Defaults:
-        if self.tracing and self.tracing.heads and not self.model_traits.has_heads:
+        if self.request and self.request.heads and not self.model_traits.has_heads:
             return _Defaults("sensitivity", Shares(warmup=0.25, ramp=0.05, anneal=0.03), 0.3, 0.1)
-        if self.tracing and self.tracing.heads:
+        if self.request and self.request.heads:
             return _Defaults("sensitivity", Shares(warmup=0.1, ramp=0.3, anneal=0.2), 0.3, 0.1)
         if isinstance(self.unit, Channel):
             return _Defaults("magnitude", Shares(warmup=0.1, ramp=0.1, anneal=0.05), 1.0, 0.1)

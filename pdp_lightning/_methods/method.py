@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from pdp_lightning._methods.schedule import Clock, Plan
 from pdp_lightning._methods.settings import Settings
 from pdp_lightning._patterns.cut import Cut
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 Statistics = Mapping[str, Tensor]
 LayerNumbers = dict[str, Array]

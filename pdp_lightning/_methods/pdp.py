@@ -2,7 +2,7 @@
 
     m = sigmoid((x² - t²) / τ)      ŵ = m w      dm/dx = 2x / τ · m (1 - m)
 
-x is a weight's score, or the norm of a block's or channel's, and t the threshold. In the paper,
+x is a weight's score, or the norm of a tile's or channel's, and t the threshold. In the paper,
 x = w and τ is fixed, so that dŵ/dw = m + 2w² / τ · m (1 - m). The other scores (scores.py), and
 a τ that follows t² and cools (cooling.py), are ours.
 """

@@ -10,7 +10,6 @@ from typing import Any, ClassVar, NamedTuple, get_args
 from torch import nn
 from typing_extensions import Self
 
-from pdp_lightning._channels.ties import Request
 from pdp_lightning._methods.phases import Duration, Phases, Shares
 from pdp_lightning._methods.schedule import CURVES, Curve
 from pdp_lightning._patterns.allocation import AllocationSpec, Rule
@@ -23,6 +22,7 @@ from pdp_lightning._patterns.spec import (
     Tile,
     parse_pattern,
 )
+from pdp_lightning._structure.space import Request
 from pdp_lightning._weights.layers import Selectors, as_selectors
 from pdp_lightning.checks import check_choice, check_ratio
 
@@ -51,17 +51,17 @@ class Settings:
     Args:
         sparsity: The fraction of the prunable weights that end as zeros, or of the channels.
         macs: In place of `sparsity`, the share of the multiply-accumulates that the model keeps.
-        speedup: Or how many times as fast it runs once shrunk, by channels, heads and layers.
+        speedup: Or how many times as fast it runs once shrunk, by channels, heads and blocks.
         pattern: What goes as a unit. By default single weights; "2:4" keeps 2 of every 4 inputs,
-            and implies the sparsity; "4x4" is blocks of outputs by inputs; "channel"; or "head".
+            and implies the sparsity; "4x4" is tiles of outputs by inputs; "channel"; or "head".
         round_to: With "channel", each layer keeps a multiple of this many. By default 1, or
             under a budget up to 16, which suits the kernels.
         allocation: How layers share the pruning: "global" (one ranking at every step),
             "global_once" (one ranking, after the warm-up), "uniform", "erk", or a dict from name
             globs to ratios. With a dict, the other layers make up `sparsity`, if it is given.
             By default "global", or "erk" if a trained model is ranked by magnitude. Channels are
-            "uniform" without a budget, and with one in a Hugging Face model, whose config can
-            describe no other shape.
+            "uniform" without a budget, and under a mild one in a Hugging Face model, which its
+            stock class then loads.
         warmup: Dense training before the ramp. By default a share of the run.
         ramp: How long the sparsity takes to reach its target. By default a share of the run.
         schedule: The ramp's shape: "cubic", "linear" or "sigmoid".
@@ -155,14 +155,19 @@ class Settings:
 
     def fine_tuning_changes(self) -> dict[str, Any]:
         """Those of the above that the arguments leave open."""
-        own, is_open = self.resolved(), set(self.left_out)
-        if own.allocation != "global" or own.budget:
+        usual, is_open = self.resolved(), set(self.left_out)
+        if usual.allocation != "global" or usual.budget:
             is_open.discard("allocation")
-        defaults = own.fine_tuning_defaults() if own.targeted else {}
+        defaults = usual.fine_tuning_defaults() if usual.targeted else {}
         return {name: value for name, value in defaults.items() if name in is_open}
 
     @property
     def ranks_weights(self) -> bool:
+        return False
+
+    @property
+    def cuts_at_once(self) -> bool:
+        """Whether channels are chosen by curvature, and no mask is learned."""
         return False
 
     @property
@@ -175,16 +180,15 @@ class Settings:
         return True
 
     @property
-    def tracing(self) -> Request | None:
-        budget, is_even = self.budget, self.allocation and self.allocation == "uniform"
+    def request(self) -> Request | None:
+        """What it asks of the model's shape, if the model has to be traced for that."""
+        budget, is_even = self.budget, self.allocation == "uniform" if self.allocation else None
         if not isinstance(self.unit, Channel):
-            return Request("macs=", False, False, None, True, bool(is_even)) if budget else None
+            return Request("macs=", False, False, budget, is_even) if budget else None
+        argument = "speedup=" if self.speedup else f'pattern="{self.unit}"'
         only_heads = isinstance(self.unit, Head)
-        return Request(
-            "speedup=" if self.speedup else f'pattern="{self.unit}"',
-            *(not only_heads, only_heads or bool(budget), budget, bool(budget)),
-            *(None if is_even is None else bool(is_even), self.speedup, self.include, self.exclude),
-        )
+        units = not only_heads, only_heads or bool(budget)
+        return Request(argument, *units, budget, is_even, bool(self.speedup))
 
     def phases(self) -> Phases:
         return Phases(self.warmup, self.ramp, 0, self.shares)
@@ -237,9 +241,11 @@ class Settings:
             )
         if self.speedup is not None and not (_is_number(self.speedup) and 1 < self.speedup < inf):
             raise ValueError(f"speedup={self.speedup!r} has to be a factor above 1, such as 2.")
-        if others := goals[1:] or [f'pattern="{self.unit}"'] * isinstance(self.unit, NOfM):
+        if isinstance(self.unit, NOfM):
+            goals.append(f'pattern="{self.unit}"')
+        if len(goals) > 1:
             raise ValueError(
-                f"{goals[0]} and {others[0]} both say how much to prune. Leave out one."
+                f"{goals[0]} and {goals[1]} both say how much to prune. Leave out one."
             )
         if self.speedup and not isinstance(self.unit, Channel):
             raise ValueError("speedup removes channels and heads. Leave out `pattern`.")

@@ -7,9 +7,9 @@ from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 
-from pdp_lightning._channels.ties import Tie
 from pdp_lightning._patterns.selection import Selection
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._structure.graph.channel_graph import ChannelGroup
+from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.layers import Layer
 
 Rule = Literal["global", "global_once", "uniform", "erk"]
@@ -27,7 +27,7 @@ class Pool(NamedTuple):
 
     size: int
     layers: list[Layer]
-    tie: Tie | None = None
+    group: ChannelGroup | None = None
 
 
 class Allocation:
@@ -133,6 +133,10 @@ class Allocation:
     def fix_ratios(self, select: Select) -> None:
         """Give each layer, for good, what a ranking at the full target takes from it now."""
         self.final = self.choose(1.0, select).pruned + self.held
+
+    def impose(self, counts: Array) -> None:
+        """Quotas that were decided elsewhere."""
+        self.final = counts
 
     def _quotas(self, fraction: float) -> tuple[Array, int]:
         shared = self.final == SHARED

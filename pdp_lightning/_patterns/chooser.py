@@ -14,7 +14,7 @@ from pdp_lightning._patterns.allocation import SHARED, Allocation, AllocationSpe
 from pdp_lightning._patterns.budget import Budget, Demand
 from pdp_lightning._patterns.cut import Cut
 from pdp_lightning._patterns.selection import Selection, select, select_below
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.kernels import PerLayer, to_numpy
 from pdp_lightning._weights.storage import Storage
 
@@ -26,29 +26,27 @@ _SAMPLE = 2**14
 
 
 class Scorer(NamedTuple):
-    of: Callable[[Tensor, Block, slice], Tensor]
-    """From the weights in a range of a block to their scores."""
+    of: Callable[[Tensor, Chunk, slice], Tensor]
+    """From the weights in a range of a chunk to their scores."""
     signed: bool
     """Whether scores are ranked as they are, and not by their magnitude."""
-    ranked: Callable[[Block], Tensor] | None = None
-    """A quicker way to what is ranked, for a whole block."""
+    ranked: Callable[[Chunk], Tensor] | None = None
+    """A quicker way to what is ranked, for a whole chunk."""
 
 
 class Choice(NamedTuple):
-    """A mask that is decided, and can be applied block by block."""
+    """A mask that is decided, and can be applied chunk by chunk."""
 
-    keep: Callable[[Block], Tensor]
+    keep: Callable[[Chunk], Tensor]
     thresholds: Array
     """Per layer."""
     pruned: Array | None = None
     """Each layer's pruned weights, if that is known without counting."""
-    flips: Callable[[Block], Array | None] = lambda _: None
-    """Where a block's mask changes, if that is known without `keep`."""
 
-    def keep_of(self, block: Block) -> Tensor:
+    def keep_of(self, chunk: Chunk) -> Tensor:
         """Without the held zeros."""
-        keep = self.keep(block)
-        return keep if block.held is None else keep & ~block.held
+        keep = self.keep(chunk)
+        return keep if chunk.held is None else keep & ~chunk.held
 
 
 class Chooser:
@@ -61,7 +59,7 @@ class Chooser:
         self.pools = [Pool(layer.size, [layer]) for layer in storage.matrices]
         self.roots = np.arange(len(self.pools))
         """Each pool's own layer, under whose name its numbers are saved."""
-        self._ranked: Sequence[Block] = storage.blocks
+        self._ranked: Sequence[Chunk] = storage.chunks
 
     def allocate(
         self, spec: AllocationSpec, goal: float | Demand | None, round_to: int | None, held: Array
@@ -70,7 +68,7 @@ class Chooser:
         if isinstance(goal, Demand):
             ranking = spec == "uniform", self._sample, self.scorer.signed
             self.allocation: Allocation = Budget(goal, self.pools, held, round_to, *ranking)
-            self.target = 1 - goal.macs
+            self.target = 1 - goal.share
             return
         self.allocation = Allocation(spec, goal, self.pools, held, round_to or 1)
         # Rounding the count must not lift a target of 95% over 0.95.
@@ -94,7 +92,7 @@ class Chooser:
     def choose(self, fraction: float) -> Choice:
         selection = self.allocation.choose(fraction, self._select)
         pruned = selection.pruned + self.allocation.held
-        return Choice(partial(self._keep, selection), selection.threshold, pruned, selection.flips)
+        return Choice(partial(self._keep, selection), selection.threshold, pruned)
 
     def choose_below(self, thresholds: Array) -> Choice:
         """For a method that follows no target."""
@@ -113,41 +111,41 @@ class Chooser:
         self._thresholds = PerLayer(np.maximum(thresholds, lowest), self.kernels)
         self._unpruned = PerLayer(thresholds <= lowest, self.kernels, torch.bool)
 
-    def thresholds_of(self, block: Block) -> Tensor:
-        return self._thresholds.over(block)
+    def thresholds_of(self, chunk: Chunk) -> Tensor:
+        return self._thresholds.over(chunk)
 
-    def lifted(self, block: Block, scores: Tensor) -> Tensor:
+    def lifted(self, chunk: Chunk, scores: Tensor) -> Tensor:
         """`scores`, but far above the threshold in layers where nothing is pruned."""
-        if not self._unpruned.values[block.layers].any():
+        if not self._unpruned.values[chunk.layers].any():
             return scores
-        unpruned = self._unpruned.over(block)
+        unpruned = self._unpruned.over(chunk)
         if len(unpruned) == 1:  # One number, on which a formula costs nothing.
             return scores.new_full((1,), FAR_ABOVE)
         return scores.masked_fill(unpruned, FAR_ABOVE)
 
-    def before_gradients(self, blocks: Sequence[Block], pulls: Callable[[Block], Tensor]) -> None:
+    def before_gradients(self, chunks: Sequence[Chunk], pulls: Callable[[Chunk], Tensor]) -> None:
         """Add up what each unit's weights pull at its mask, before any gradient is changed."""
 
-    def cut(self, block: Block, cooled: float, traced: bool = False) -> BlockCut:
+    def cut(self, chunk: Chunk, cooled: float, traced: bool = False) -> ChunkCut:
         """Only a `traced` one can apply the chain rule."""
-        return BlockCut(self, block, cooled, traced)
+        return ChunkCut(self, chunk, cooled, traced)
 
     def _in_units(self, pruned: Array) -> Array:
         return pruned[self.roots] // (self.storage.sizes[self.roots] // self.allocation.sizes)
 
-    def _weight_scores(self, block: Block, span: slice) -> Tensor:
-        if self.scorer.ranked and len(range(len(block.keep))[span]) == len(block.keep):
-            return self.scorer.ranked(block)
-        scores = self.scorer.of(block.weight[span].to(self.kernels.dtype), block, span)
+    def _weight_scores(self, chunk: Chunk, span: slice) -> Tensor:
+        if self.scorer.ranked and len(range(len(chunk.keep))[span]) == len(chunk.keep):
+            return self.scorer.ranked(chunk)
+        scores = self.scorer.of(chunk.weight[span].to(self.kernels.dtype), chunk, span)
         return scores if self.scorer.signed else self.kernels.magnitudes(scores)
 
-    def _unit_scores(self, block: Block, span: slice) -> Tensor:
-        return self._weight_scores(block, span)
+    def _unit_scores(self, chunk: Chunk, span: slice) -> Tensor:
+        return self._weight_scores(chunk, span)
 
-    def _score(self, block: Block, span: slice) -> Tensor:
-        scores = self._unit_scores(block, span)
+    def _score(self, chunk: Chunk, span: slice) -> Tensor:
+        scores = self._unit_scores(chunk, span)
         # Held zeros are pruned already, and stand outside the ranking.
-        return scores if block.held is None else scores.masked_fill(block.held[span], torch.inf)
+        return scores if chunk.held is None else scores.masked_fill(chunk.held[span], torch.inf)
 
     def _sample(self) -> list[Array]:
         """Each pool's scores. Of a large layer, those at fixed places that are spread over it."""
@@ -159,42 +157,42 @@ class Chooser:
         return np.split(scores[order], np.searchsorted(pools[order], range(1, len(self.pools))))
 
     @cached_property
-    def _sampled(self) -> dict[Block, tuple[Tensor, Array]]:
+    def _sampled(self) -> dict[Chunk, tuple[Tensor, Array]]:
         generator, sampled = np.random.default_rng(0), {}
-        for block in self._ranked:
+        for chunk in self._ranked:
             places = []
-            for piece, start in zip(block.pieces, block.offsets, strict=False):
+            for piece, start in zip(chunk.pieces, chunk.offsets, strict=False):
                 pool = self.pools[piece.layer]
-                count = piece.size if pool.tie else -(-_SAMPLE * piece.size // pool.size)
+                count = piece.size if pool.group else -(-_SAMPLE * piece.size // pool.size)
                 chosen = generator.choice(piece.size, min(count, piece.size), replace=False)
                 places.append(start + np.sort(chosen))
             uploaded = self.kernels.upload(np.concatenate(places), torch.int64)
-            sampled[block] = uploaded, np.repeat(block.layers, list(map(len, places)))
+            sampled[chunk] = uploaded, np.repeat(chunk.layers, list(map(len, places)))
         return sampled
 
     def _select(self, groups: Array, counts: Array) -> Selection:
         return select(self._ranked, self._score, groups, counts, self.kernels, self.storage.shards)
 
-    def _keep(self, selection: Selection, block: Block) -> Tensor:
-        return selection.keep(block, self._score, self.kernels)
+    def _keep(self, selection: Selection, chunk: Chunk) -> Tensor:
+        return selection.keep(chunk, self._score, self.kernels)
 
 
-class BlockCut(Cut):
-    """The cut through one block. What a formula does not read is not computed."""
+class ChunkCut(Cut):
+    """The cut through one chunk. What a formula does not read is not computed."""
 
-    def __init__(self, chooser: Chooser, block: Block, cooled: float, traced: bool) -> None:
-        self.keep, self.cooled = block.keep, cooled
-        self.resolution, self._dtype = torch.finfo(block.weight.dtype).eps, chooser.kernels.dtype
+    def __init__(self, chooser: Chooser, chunk: Chunk, cooled: float, traced: bool) -> None:
+        self.keep, self.cooled = chunk.keep, cooled
+        self.resolution, self._dtype = torch.finfo(chunk.weight.dtype).eps, chooser.kernels.dtype
         self.target = chooser.target
-        self._chooser, self._block, self._traced = chooser, block, traced
+        self._chooser, self._chunk, self._traced = chooser, chunk, traced
 
     @cached_property
     def score(self) -> Tensor:  # type: ignore[override]
-        return self._chooser.lifted(self._block, self._weight_scores.detach())
+        return self._chooser.lifted(self._chunk, self._weight_scores.detach())
 
     @cached_property
     def threshold(self) -> Tensor:  # type: ignore[override]
-        return self._block.take(self._chooser.thresholds_of)
+        return self._chunk.take(self._chooser.thresholds_of)
 
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         return super().chain(mask, self._through_scores(slope), weight, grad)
@@ -214,9 +212,9 @@ class BlockCut(Cut):
 
     @cached_property
     def _weight_scores(self) -> Tensor:
-        self._weight = self._block.weight.to(self._dtype).detach().requires_grad_(self._traced)
+        self._weight = self._chunk.weight.to(self._dtype).detach().requires_grad_(self._traced)
         with torch.set_grad_enabled(self._traced):
-            return self._chooser.scorer.of(self._weight, self._block, slice(None))
+            return self._chooser.scorer.of(self._weight, self._chunk, slice(None))
 
     def _through_scores(self, upstream: Tensor) -> Tensor:
         """Multiply by dx/dw. The method's statistics are constants."""

@@ -1,4 +1,4 @@
-"""A model's multiply-accumulates, as a function of how many units each pool has lost."""
+"""A model's operations or time, as a function of how many units each pool has lost."""
 
 from __future__ import annotations
 
@@ -7,36 +7,36 @@ from collections.abc import Sequence
 import numpy as np
 from torch import nn
 
-from pdp_lightning._channels.ties import Cost
 from pdp_lightning._patterns.allocation import Pool
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._structure.costs import Costs
+from pdp_lightning._weights.chunks import Array
 
 
 class CostModel:
     """Each cost is its dense one, times the share that is left of either side of its product."""
 
-    def __init__(self, costs: Sequence[Cost], pools: Sequence[Pool], dense: int | None) -> None:
+    def __init__(self, whole: Costs, pools: Sequence[Pool]) -> None:
+        costs, self.dense = whole.terms, whole.dense
         self._sizes = np.array([pool.size for pool in pools])
         # Attention that has lost all its heads still runs one of zeros, unless it is torch's own.
         is_torchs = [isinstance(x.layers[0].owners[0], nn.MultiheadAttention) for x in pools]
         self._most_skipped = self._sizes - np.logical_not(is_torchs)
-        self.dense = dense or sum(cost.macs for cost in costs)
         if not self.dense:
             raise ValueError(
                 "macs= counts products with matrices and kernels, and this model has none. Use "
                 "sparsity= instead."
             )
-        self._shares = np.array([cost.macs / self.dense for cost in costs])
+        self._shares = np.array([cost.amount / self.dense for cost in costs])
         self._has_weight = np.array([cost.weight is not None for cost in costs])
         self._sides = np.zeros((2, len(costs), len(pools)))
-        ties = {pool.tie.name: number for number, pool in enumerate(pools) if pool.tie}
+        groups = {pool.group.name: number for number, pool in enumerate(pools) if pool.group}
         layers = {name: n for n, pool in enumerate(pools) for name in pool.layers[0].names}
         for row, cost in enumerate(costs):
-            if not ties and cost.weight in layers:
+            if not groups and cost.weight in layers:
                 self._sides[0, row, layers[cost.weight]] = 1
             for side, factor in enumerate(cost.factors):
-                for name in factor.keys() & ties.keys():
-                    self._sides[side, row, ties[name]] = factor[name]
+                for name in factor.keys() & groups.keys():
+                    self._sides[side, row, groups[name]] = factor[name]
 
     def share(self, pruned: Array) -> float:
         """Of the dense model's."""

@@ -11,7 +11,7 @@ from torch import Tensor
 class Cut:
     """Where the ranking parts the kept weights from the pruned ones.
 
-    A unit is what is pruned as one: a weight, a block or a channel. To try a formula on a bare
+    A unit is what is pruned as one: a weight, a tile or a channel. To try a formula on a bare
     tensor, use `Cut(weight, threshold(weight, 0.9))`.
 
     Attributes:

@@ -16,7 +16,7 @@ from pdp_lightning._patterns.budget import Demand
 from pdp_lightning._patterns.chooser import SMALLEST_THRESHOLD, Choice, Chooser, Scorer
 from pdp_lightning._patterns.selection import diverged
 from pdp_lightning._patterns.spec import NOfM
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.kernels import HostKernels
 from pdp_lightning._weights.storage import Storage
 
@@ -25,7 +25,7 @@ _BELOW_ALL = -1e20
 
 
 class _Stretch(NamedTuple):
-    """Neighbouring pieces of a block whose groups lie alike: as the middle axis of `view`."""
+    """Neighbouring pieces of a chunk whose groups lie alike: as the middle axis of `view`."""
 
     start: int
     stop: int
@@ -50,9 +50,9 @@ class NOfMChooser(Chooser):
     def __init__(self, storage: Storage, scorer: Scorer, pattern: NOfM) -> None:
         super().__init__(storage, scorer)
         self._pattern = pattern
-        self._cuts = {b: b.shortened(pattern.length, self.kernels.dtype) for b in storage.blocks}
+        self._cuts = {b: b.shortened(pattern.length, self.kernels.dtype) for b in storage.chunks}
         """Each group's threshold."""
-        self._stretches: dict[Block, list[_Stretch]] = {}
+        self._stretches: dict[Chunk, list[_Stretch]] = {}
 
     def allocate(
         self, spec: AllocationSpec, goal: float | Demand | None, round_to: int | None, held: Array
@@ -69,13 +69,13 @@ class NOfMChooser(Chooser):
     def measure(self, fraction: float) -> None:
         start = self.allocation.start / self.allocation.final
         reach = 1 - (1 - start) * (1 - fraction)
-        for block, cuts in self._cuts.items():
-            self._stretches[block] = list(self._lay_out(block, reach))
+        for chunk, cuts in self._cuts.items():
+            self._stretches[chunk] = list(self._lay_out(chunk, reach))
             if not (reach.any() or self.scorer.signed):
                 cuts.weight.zero_()
                 continue
-            scores = self._ranked_scores(block)
-            for stretch in self._stretches[block]:
+            scores = self._ranked_scores(chunk)
+            for stretch in self._stretches[chunk]:
                 groups, cut = stretch.view(scores), stretch.groups(cuts.weight)
                 torch.add(*_gap(groups, self._pattern.kept), out=cut)
                 if not self.scorer.signed:
@@ -93,23 +93,23 @@ class NOfMChooser(Chooser):
         pruned = self.allocation.final.copy() if is_known else None
         return Choice(self._decide, totals * self._pattern.length / storage.sizes, pruned)
 
-    def thresholds_of(self, block: Block) -> Tensor:
-        if self._unpruned.values[block.layers].all():
-            return super().thresholds_of(block)
-        cuts = self._cuts[block].weight
+    def thresholds_of(self, chunk: Chunk) -> Tensor:
+        if self._unpruned.values[chunk.layers].all():
+            return super().thresholds_of(chunk)
+        cuts = self._cuts[chunk].weight
         return self._repeat(
-            block, cuts if self.scorer.signed else cuts.clamp_min(SMALLEST_THRESHOLD)
+            chunk, cuts if self.scorer.signed else cuts.clamp_min(SMALLEST_THRESHOLD)
         )
 
-    def _ranked_scores(self, block: Block) -> Tensor:
-        scores = self._weight_scores(block, slice(None))
-        if block.held is None:
+    def _ranked_scores(self, chunk: Chunk) -> Tensor:
+        scores = self._weight_scores(chunk, slice(None))
+        if chunk.held is None:
             return scores
-        return scores.masked_fill(block.held, _BELOW_ALL if self.scorer.signed else 0)
+        return scores.masked_fill(chunk.held, _BELOW_ALL if self.scorer.signed else 0)
 
-    def _repeat(self, block: Block, per_group: Tensor) -> Tensor:
-        flat = per_group.new_empty(len(block.keep))
-        for stretch in self._stretches[block]:
+    def _repeat(self, chunk: Chunk, per_group: Tensor) -> Tensor:
+        flat = per_group.new_empty(len(chunk.keep))
+        for stretch in self._stretches[chunk]:
             target, values = stretch.view(flat), stretch.groups(per_group)
             # A CPU is slow at broadcasting over a short last axis.
             if isinstance(self.kernels, HostKernels) and target[0].numel() < _SHORT_ROW:
@@ -119,10 +119,10 @@ class NOfMChooser(Chooser):
                 target.copy_(values[:, None])
         return flat
 
-    def _decide(self, block: Block) -> Tensor:
-        scores, cuts = self._ranked_scores(block), self._repeat(block, self._cuts[block].weight)
+    def _decide(self, chunk: Chunk) -> Tensor:
+        scores, cuts = self._ranked_scores(chunk), self._repeat(chunk, self._cuts[chunk].weight)
         keep = self.kernels.at_least(scores, cuts)
-        for stretch in self._stretches[block]:
+        for stretch in self._stretches[chunk]:
             kept = stretch.view(keep)
             due = kept.numel() // stretch.length * self._pattern.kept
             if stretch.reach == 1 and self.kernels.may_exceed(kept, due):
@@ -135,15 +135,15 @@ class NOfMChooser(Chooser):
                     surplus.sub_(ties.long())
         return keep
 
-    def _lay_out(self, block: Block, reach: Array) -> Iterator[_Stretch]:
+    def _lay_out(self, chunk: Chunk, reach: Array) -> Iterator[_Stretch]:
         layers, start = self.storage.layers, 0
         keys = [
             (math.prod(piece.shape[layers[piece.layer].input_axis + 1 :]), reach[piece.layer])
-            for piece in block.pieces
+            for piece in chunk.pieces
         ]
         for (spacing, share), alike in groupby(keys):
             stop = start + len(list(alike))
-            offsets = block.offsets[[start, stop]].tolist()
+            offsets = chunk.offsets[[start, stop]].tolist()
             yield _Stretch(offsets[0], offsets[1], self._pattern.length, spacing, float(share))
             start = stop
 

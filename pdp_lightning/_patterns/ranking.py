@@ -1,18 +1,18 @@
-"""Two exact ways to find the k-th smallest score without sorting or joining the blocks."""
+"""Two exact ways to find the k-th smallest score without sorting or joining the chunks."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count, pairwise
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 from pdp_lightning._weights.kernels import (
     Kernels,
     PerLayer,
@@ -23,12 +23,11 @@ from pdp_lightning._weights.kernels import (
 )
 from pdp_lightning._weights.shards import Shards
 
-Score = Callable[[Block, slice], Tensor]
-"""The scores of a range of a block. The lowest are pruned."""
+Score = Callable[[Chunk, slice], Tensor]
+"""The scores of a range of a chunk. The lowest are pruned."""
 
 _SAMPLE_FROM = 1 << 15
 _BRACKET_SIGMAS = 4.2
-_FEW = 16  # One weight in so many. Keeping more would take over a byte for each weight.
 _DIGIT_BITS = 11
 _BINS = 1 << _DIGIT_BITS
 
@@ -42,25 +41,23 @@ class Ranking:
     above: Array
     """Per group: the smallest score above the cut. Meaningful if no tie survives the cut."""
     less: Array
-    """Per local piece, in block order: how many scores are below the cut."""
+    """Per local piece, in chunk order: how many scores are below the cut."""
     equal: Array
     """Per local piece: how many equal it."""
-    unsettled: dict[Block, tuple[Array, Array]] = field(default_factory=dict)
-    """For blocks that were sifted: the few places that may change sides, and their scores."""
 
 
 @dataclass
 class _Run:
-    """Neighbouring pieces of a block that belong to one group."""
+    """Neighbouring pieces of a chunk that belong to one group."""
 
-    block: Block
+    chunk: Chunk
     offsets: Array
     pieces: slice
-    """Among those of all blocks."""
+    """Among those of all chunks."""
 
 
 def rank_by_sampling(
-    blocks: Sequence[Block], score: Score, groups: Array, counts: Array
+    chunks: Sequence[Chunk], score: Score, groups: Array, counts: Array
 ) -> Ranking | None:
     """Bracket each cut from a sample, then select among the few scores in the bracket.
 
@@ -69,12 +66,12 @@ def rank_by_sampling(
     """
     runs: dict[int, list[_Run]] = defaultdict(list)
     pieces = 0
-    for block in blocks:
-        of_piece = groups[block.layers]
+    for chunk in chunks:
+        of_piece = groups[chunk.layers]
         edges = [0, *(np.flatnonzero(np.diff(of_piece)) + 1).tolist(), len(of_piece)]
         for a, b in pairwise(edges):
             runs[of_piece[a]].append(
-                _Run(block, block.offsets[a : b + 1], slice(pieces + a, pieces + b))
+                _Run(chunk, chunk.offsets[a : b + 1], slice(pieces + a, pieces + b))
             )
         pieces += len(of_piece)
 
@@ -96,12 +93,10 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     found, bounds = [], []
     for run in runs:
         offsets, pieces = run.offsets - run.offsets[0], run.pieces
-        scores = to_numpy(score(run.block, slice(run.offsets[0], run.offsets[-1])))
-        if bracket and len(scores) == len(run.block.keep):
-            scores, offsets = _sifted(run, scores, bracket, ranking)
+        scores = to_numpy(score(run.chunk, slice(run.offsets[0], run.offsets[-1])))
         if bracket is not None:
             low, inside = scores < bracket[0], scores <= bracket[1]
-            ranking.less[pieces] += count_between(low, offsets)
+            ranking.less[pieces] = count_between(low, offsets)
             k -= int(ranking.less[pieces].sum())
             inside ^= low
             places = np.flatnonzero(inside)
@@ -124,25 +119,6 @@ def _rank_group(runs: list[_Run], score: Score, group: int, k: int, ranking: Ran
     return True
 
 
-def _sifted(
-    run: _Run, scores: Array, bracket: tuple[float, float, int], ranking: Ranking
-) -> tuple[Array, Array]:
-    """The scores that may change sides, and each piece's first. The other pruned ones are less."""
-    block, keep = run.block, to_numpy(run.block.keep)
-    if block.held is not None:  # Their scores are infinite, so they stay outside, like kept ones.
-        keep = keep | to_numpy(block.held)
-    stays, stays_pruned = scores > bracket[1], scores < bracket[0]
-    stays &= keep
-    stays |= np.greater(stays_pruned, keep, out=stays_pruned)
-    places = np.flatnonzero(np.logical_not(stays, out=stays))
-    scores, offsets = scores[places], np.searchsorted(places, block.offsets)
-    pruned = np.diff(block.offsets) - count_between(keep, block.offsets)
-    ranking.less[run.pieces] = pruned - count_few_between(~keep[places], offsets)
-    if len(places) <= len(keep) // _FEW:
-        ranking.unsettled[block] = places, scores
-    return scores, offsets
-
-
 def prime_from(least: int) -> int:
     """A prime stride does not fall into step with the rows of a matrix."""
     return next(n for n in count(least) if all(n % d for d in range(2, math.isqrt(n) + 1)))
@@ -154,7 +130,7 @@ def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, 
     parts, skip = [], 0
     for run in runs:
         start, stop = int(run.offsets[0]), int(run.offsets[-1])
-        parts.append(to_numpy(score(run.block, slice(start + skip, stop, stride))))
+        parts.append(to_numpy(score(run.chunk, slice(start + skip, stop, stride))))
         skip = (skip + start - stop) % stride
     sample = np.sort(np.concatenate(parts))
     ratio = k / size
@@ -169,7 +145,7 @@ def _bracket(runs: list[_Run], score: Score, k: int, size: int) -> tuple[float, 
 
 
 def rank_by_counting(
-    blocks: Sequence[Block],
+    chunks: Sequence[Chunk],
     score: Score,
     groups: Array,
     counts: Array,
@@ -192,9 +168,9 @@ def rank_by_counting(
     shifts = [*range(bits - _DIGIT_BITS, 0, -_DIGIT_BITS), 0]
     for shift, following in zip(shifts, [*shifts[1:], 0], strict=True):
         found = torch.zeros((len(counts), _BINS), dtype=torch.int64, device=kernels.device)
-        for block in blocks:
-            keys = score(block, slice(None)).view(integer)
-            found += _count_digits(keys, group_of.over(block), base, shift, lanes)
+        for chunk in chunks:
+            keys = score(chunk, slice(None)).view(integer)
+            found += _count_digits(keys, group_of.over(chunk), base, shift, lanes)
         running = _running_sums(shards.add(found))
         passed = running < rank[:, None]
         rank = rank - (running * passed).amax(1)
@@ -203,15 +179,15 @@ def rank_by_counting(
     cut = _ordered(base).view(kernels.dtype)
     cut = cut.masked_fill(kernels.upload(counts == 0, torch.bool), -math.inf)
     tallies, minima = [rank.new_zeros((2, 0))], [cut]
-    for block in blocks:
-        scores = score(block, slice(None))
-        less, equal, rest = _compare(scores, cut[group_of.over(block)])
-        tallies.append(torch.stack([kernels.count(block, less), kernels.count(block, equal)]))
-        minima.append(kernels.reduce(block, rest, "min"))
+    for chunk in chunks:
+        scores = score(chunk, slice(None))
+        less, equal, rest = _compare(scores, cut[group_of.over(chunk)])
+        tallies.append(torch.stack([kernels.count(chunk, less), kernels.count(chunk, equal)]))
+        minima.append(kernels.reduce(chunk, rest, "min"))
 
     cuts, smallest = np.split(to_numpy(torch.cat(minima)).astype(float), [len(counts)])
     above = np.full(len(counts), np.inf)
-    np.minimum.at(above, groups[[p.layer for block in blocks for p in block.pieces]], smallest)
+    np.minimum.at(above, groups[[p.layer for chunk in chunks for p in chunk.pieces]], smallest)
     return Ranking(cuts, shards.from_each(above).min(0), *to_numpy(torch.cat(tallies, 1)))
 
 

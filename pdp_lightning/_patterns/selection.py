@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
 from pdp_lightning._patterns.ranking import Score, rank_by_counting, rank_by_sampling
-from pdp_lightning._weights.blocks import Array, Block
-from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer, to_numpy
+from pdp_lightning._weights.chunks import Array, Chunk
+from pdp_lightning._weights.kernels import HostKernels, Kernels, PerLayer
 from pdp_lightning._weights.shards import Shards
 
 
@@ -25,10 +25,8 @@ class Selection:
     """The lowest kept score in the layer's group."""
     pruned: Array
     """How many of the layer's weights go, on all ranks together."""
-    ties: dict[Block, Array]
-    """For blocks where some scores at the cut survive: how many go from each piece."""
-    unsettled: dict[Block, tuple[Array, Array]] = field(default_factory=dict)
-    """As in `Ranking`. It saves computing a block's scores a second time."""
+    ties: dict[Chunk, Array]
+    """For chunks where some scores at the cut survive: how many go from each piece."""
 
     @cached_property
     def threshold(self) -> Array:
@@ -40,25 +38,17 @@ class Selection:
         """With the last unit gone from these layers too, and other thresholds."""
         if layers.any():
             self.cut = self.cut.replaced(np.where(layers, np.inf, self.cut.values))
-            self.pruned, self.unsettled = self.pruned + layers, {}
+            self.pruned = self.pruned + layers
         self.threshold = thresholds
         return self
 
-    def flips(self, block: Block) -> Array | None:
-        """Where the block's mask has to change, if that is known without scoring it again."""
-        if block not in self.unsettled or block in self.ties:
-            return None
-        places, scores = self.unsettled[block]
-        is_pruned = scores <= scores.dtype.type(self.cut.values[block.layers[0]])
-        return places[is_pruned == to_numpy(block.keep)[places]]
-
-    def keep(self, block: Block, score: Score, kernels: Kernels) -> Tensor:
-        scores = score(block, slice(None))
-        return kernels.decide(block, scores, self.cut.over(block), self.ties.get(block))
+    def keep(self, chunk: Chunk, score: Score, kernels: Kernels) -> Tensor:
+        scores = score(chunk, slice(None))
+        return kernels.decide(chunk, scores, self.cut.over(chunk), self.ties.get(chunk))
 
 
 def select(
-    blocks: Sequence[Block],
+    chunks: Sequence[Chunk],
     score: Score,
     groups: Array,
     counts: Array,
@@ -73,11 +63,11 @@ def select(
         return select_below(np.full(len(groups), -np.inf), kernels)
     ranking = None
     if isinstance(kernels, HostKernels) and shards.group is None:
-        ranking = rank_by_sampling(blocks, score, groups, counts)
+        ranking = rank_by_sampling(chunks, score, groups, counts)
     if ranking is None:
-        ranking = rank_by_counting(blocks, score, groups, counts, kernels, shards)
+        ranking = rank_by_counting(chunks, score, groups, counts, kernels, shards)
 
-    layer_of = np.array([piece.layer for block in blocks for piece in block.pieces], np.int64)
+    layer_of = np.array([piece.layer for chunk in chunks for piece in chunk.pieces], np.int64)
     here = np.stack([_sums(part, layer_of, len(groups)) for part in (ranking.less, ranking.equal)])
     by_rank = shards.from_each(here)
     less, equal = by_rank.sum(0)
@@ -90,17 +80,17 @@ def select(
     ties = {}
     if (piece_ties < ranking.equal).any():
         start = 0
-        for block in blocks:
-            pieces = slice(start, start + len(block.pieces))
+        for chunk in chunks:
+            pieces = slice(start, start + len(chunk.pieces))
             if (piece_ties[pieces] < ranking.equal[pieces]).any():
-                ties[block] = piece_ties[pieces]
+                ties[chunk] = piece_ties[pieces]
             start = pieces.stop
     tie_survives = wanted < _sums(equal, groups, len(counts))
     first_kept = np.where(tie_survives, ranking.cut, ranking.above)
     if not np.isfinite([ranking.cut[counts > 0], first_kept[counts > 0]]).all():
         raise diverged()
     cut = PerLayer(ranking.cut[groups], kernels)
-    return Selection(cut, first_kept[groups], less + layer_ties, ties, ranking.unsettled)
+    return Selection(cut, first_kept[groups], less + layer_ties, ties)
 
 
 def select_below(cuts: Array, kernels: Kernels) -> Selection:

@@ -34,7 +34,7 @@ class NOfM:
 
 @dataclass(frozen=True)
 class Tile:
-    """Blocks of outputs by inputs, at one position of a kernel. `Block` is the engine's word."""
+    """Outputs by inputs, at one position of a kernel."""
 
     outputs: int
     inputs: int
@@ -80,7 +80,7 @@ def parse_pattern(spec: PatternSpec) -> Pattern | None:
         if first < second:
             return NOfM(first, second)
     raise ValueError(
-        f'pattern={spec!r} is no pattern. Give "2:4" (keep 2 of every 4 weights), "4x4" (blocks of '
+        f'pattern={spec!r} is no pattern. Give "2:4" (keep 2 of every 4 weights), "4x4" (tiles of '
         'outputs by inputs), "channel" or "head", or leave it out to prune single weights.'
     )
 

@@ -14,22 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._channels.ties import Tie
 from pdp_lightning._patterns.allocation import AllocationSpec, Pool
 from pdp_lightning._patterns.budget import Demand
-from pdp_lightning._patterns.chooser import BlockCut, Choice, Chooser, Scorer
+from pdp_lightning._patterns.chooser import Choice, Chooser, ChunkCut, Scorer
 from pdp_lightning._patterns.spec import Tile
-from pdp_lightning._weights.blocks import Array, Block, Piece
+from pdp_lightning._structure.graph.channel_graph import ChannelGroup
+from pdp_lightning._weights.chunks import Array, Chunk, Piece
+from pdp_lightning._weights.layers import Layer
 from pdp_lightning._weights.storage import Storage
 
 
 class UnitChooser(Chooser, ABC):
-    """Units lie in blocks of their own, whose `weight` holds their scores."""
+    """Units lie in chunks of their own, whose `weight` holds their scores."""
 
-    def __init__(self, storage: Storage, scorer: Scorer, units_of: dict[Block, Block]) -> None:
+    def __init__(self, storage: Storage, scorer: Scorer, units_of: dict[Chunk, Chunk]) -> None:
         super().__init__(storage, scorer)
         self.units_of, self._ranked = units_of, list(dict.fromkeys(units_of.values()))
-        self.pulls: dict[Block, Tensor] = {}
+        self.pulls: dict[Chunk, Tensor] = {}
         """For each unit, the gradient of its mask, or that of its score in a single formula."""
         self._pool_of = np.arange(len(storage.matrices))
 
@@ -39,21 +40,21 @@ class UnitChooser(Chooser, ABC):
         """A unit is held if all its weights are."""
         storage, counts = self.storage, np.zeros(len(self.pools), np.int64)
         if storage.holds_zeros:
-            for units, free in self._sums(storage.matrix_blocks, lambda b: ~_held(b)).items():
+            for units, free in self._sums(storage.matrix_chunks, lambda b: ~_held(b)).items():
                 units.held = free == 0
-            for block in filter(storage.follows, storage.blocks):
-                held_units = _held(self.units_of[block]).to(self.kernels.dtype)
-                _held(block).copy_(self.spread(block, held_units, 0))
+            for chunk in filter(storage.follows, storage.chunks):
+                held_units = _held(self.units_of[chunk]).to(self.kernels.dtype)
+                _held(chunk).copy_(self.spread(chunk, held_units, 0))
             parts = [self.kernels.count(units, _held(units)) for units in self._ranked]
             counts = storage.shards.total(self.kernels.by_layer(self._ranked, parts, len(counts)))
         super().allocate(spec, goal, round_to, counts)
 
     def measure(self, fraction: float) -> None:
-        def terms(block: Block) -> Tensor:
-            scores = self.scorer.of(block.weight.to(self.kernels.dtype), block, slice(None))
+        def terms(chunk: Chunk) -> Tensor:
+            scores = self.scorer.of(chunk.weight.to(self.kernels.dtype), chunk, slice(None))
             return scores if self.scorer.signed else scores * scores
 
-        for units, sums in self._sums(self.storage.matrix_blocks, terms).items():
+        for units, sums in self._sums(self.storage.matrix_chunks, terms).items():
             units.weight = sums if self.scorer.signed else sums.sqrt_()
 
     def choose(self, fraction: float) -> Choice:
@@ -61,102 +62,105 @@ class UnitChooser(Chooser, ABC):
         for units in self._ranked:
             keep = self._keep(selection, units)
             kept[units] = (keep if units.held is None else keep & ~units.held).to(units.weight)
-        half = self.kernels.upload(np.array([0.5]))
-        return Choice(
-            lambda b: self.kernels.at_least(self.spread(b, kept[self.units_of[b]], 1), half),
-            selection.threshold[self._pool_of],
-        )
+        return self._keeping(kept, selection.threshold)
 
     def set_thresholds(self, thresholds: Array) -> None:
         super().set_thresholds(thresholds[self.roots])
 
-    def thresholds_of(self, block: Block) -> Tensor:
-        return super().thresholds_of(self.units_of[block])
+    def thresholds_of(self, chunk: Chunk) -> Tensor:
+        return super().thresholds_of(self.units_of[chunk])
 
-    def before_gradients(self, blocks: Sequence[Block], pulls: Callable[[Block], Tensor]) -> None:
-        self.pulls = self._sums(blocks, pulls)
+    def before_gradients(self, chunks: Sequence[Chunk], pulls: Callable[[Chunk], Tensor]) -> None:
+        self.pulls = self._sums(chunks, pulls)
 
-    def cut(self, block: Block, cooled: float, traced: bool = False) -> BlockCut:
-        return _UnitCut(self, block, cooled, traced)
+    def cut(self, chunk: Chunk, cooled: float, traced: bool = False) -> ChunkCut:
+        return _UnitCut(self, chunk, cooled, traced)
 
     @abstractmethod
-    def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
+    def spread(self, chunk: Chunk, per_unit: Tensor, otherwise: float) -> Tensor:
         """Repeat each unit's value over its weights. Weights in no unit get `otherwise`."""
 
     @abstractmethod
-    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None: ...
+    def _add(self, chunk: Chunk, values: Tensor, totals: Tensor) -> None: ...
 
-    def _unit_scores(self, block: Block, span: slice) -> Tensor:
-        return block.weight[span]
+    def _keeping(self, kept: dict[Chunk, Tensor], thresholds: Array) -> Choice:
+        half = self.kernels.upload(np.array([0.5]))
+        return Choice(
+            lambda b: self.kernels.at_least(self.spread(b, kept[self.units_of[b]], 1), half),
+            thresholds[self._pool_of],
+        )
+
+    def _unit_scores(self, chunk: Chunk, span: slice) -> Tensor:
+        return chunk.weight[span]
 
     def _sums(
-        self, blocks: Iterable[Block], values: Callable[[Block], Tensor]
-    ) -> dict[Block, Tensor]:
-        """Add up flat `values` of the blocks, per unit."""
+        self, chunks: Iterable[Chunk], values: Callable[[Chunk], Tensor]
+    ) -> dict[Chunk, Tensor]:
+        """Add up flat `values` of the chunks, per unit."""
         totals = {units: torch.zeros_like(units.weight) for units in self._ranked}
-        for block in blocks:
-            self._add(block, values(block).to(self.kernels.dtype), totals[self.units_of[block]])
+        for chunk in chunks:
+            self._add(chunk, values(chunk).to(self.kernels.dtype), totals[self.units_of[chunk]])
         return totals
 
 
-class _UnitCut(BlockCut):
+class _UnitCut(ChunkCut):
     _chooser: UnitChooser
 
     @cached_property
     def score(self) -> Tensor:  # type: ignore[override]
-        units = self._chooser.units_of[self._block]
+        units = self._chooser.units_of[self._chunk]
         return self._chooser.lifted(units, units.weight).expand_as(units.weight)
 
     def spread(self, per_unit: Tensor) -> Tensor:
-        return self._chooser.spread(self._block, per_unit, 1)
+        return self._chooser.spread(self._chunk, per_unit, 1)
 
     def chain(self, mask: Tensor, slope: Tensor, weight: Tensor, grad: Tensor) -> Tensor:
         return self.spread(mask).mul_(grad).add_(self._through_units(slope))
 
     def pull_back(self, by_score: Tensor) -> Tensor:
-        return self._through_units(1)  # A unit reaches over blocks, so `pulls` has the sums.
+        return self._through_units(1)  # A unit reaches over chunks, so `pulls` has the sums.
 
     def _for_weights(self, per_unit: Tensor, otherwise: float) -> Tensor:
-        return self._chooser.spread(self._block, per_unit.expand_as(self.score), otherwise)
+        return self._chooser.spread(self._chunk, per_unit.expand_as(self.score), otherwise)
 
     def _through_units(self, slope: Tensor | int) -> Tensor:
         """A bias or a norm's scale is masked, but is no part of its unit's score."""
         chooser = self._chooser
-        if chooser.storage.follows(self._block):
+        if chooser.storage.follows(self._chunk):
             return self.score.new_zeros(1)
-        by_unit = slope * chooser.pulls[chooser.units_of[self._block]]
+        by_unit = slope * chooser.pulls[chooser.units_of[self._chunk]]
         if chooser.scorer.signed:
-            by_score = chooser.spread(self._block, by_unit, 0)
+            by_score = chooser.spread(self._chunk, by_unit, 0)
         else:  # The derivative of a norm X by one of its terms x is x / X.
             by_unit /= self.score.clamp_min(torch.finfo(self._dtype).tiny)
-            by_score = chooser.spread(self._block, by_unit, 0).mul_(self._weight_scores.detach())
+            by_score = chooser.spread(self._chunk, by_unit, 0).mul_(self._weight_scores.detach())
         return self._through_scores(by_score)
 
 
 class TileChooser(UnitChooser):
-    units = "blocks"
+    units = "tiles"
 
     def __init__(self, storage: Storage, scorer: Scorer, tile: Tile) -> None:
         area, dtype = tile.outputs * tile.inputs, storage.kernels.dtype
-        super().__init__(storage, scorer, {b: b.shortened(area, dtype) for b in storage.blocks})
+        super().__init__(storage, scorer, {b: b.shortened(area, dtype) for b in storage.chunks})
         self.pools = [Pool(layer.size // area, [layer]) for layer in storage.matrices]
-        self._stretches = {block: self._lay_out(block, tile) for block in storage.blocks}
+        self._stretches = {chunk: self._lay_out(chunk, tile) for chunk in storage.chunks}
 
-    def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
-        flat = per_unit.new_empty(len(block.keep))
-        for tiles, units in self._views(block, flat, per_unit):
+    def spread(self, chunk: Chunk, per_unit: Tensor, otherwise: float) -> Tensor:
+        flat = per_unit.new_empty(len(chunk.keep))
+        for tiles, units in self._views(chunk, flat, per_unit):
             # One row of each tile first, so that the large copy runs along whole rows.
             tiles.copy_(units.expand(-1, 1, -1, tiles.shape[3], -1).contiguous())
         return flat
 
-    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None:
-        for tiles, units in self._views(block, values, totals):
+    def _add(self, chunk: Chunk, values: Tensor, totals: Tensor) -> None:
+        for tiles, units in self._views(chunk, values, totals):
             units.add_(tiles.sum(1, keepdim=True).sum(3, keepdim=True))
 
-    def _lay_out(self, block: Block, tile: Tile) -> list[tuple[int, ...]]:
-        """The shapes of the block's rows of tiles. Neighbouring pieces that lie alike share one."""
+    def _lay_out(self, chunk: Chunk, tile: Tile) -> list[tuple[int, ...]]:
+        """The shapes of the chunk's rows of tiles. Neighbouring pieces that lie alike share one."""
         shapes: list[tuple[int, ...]] = []
-        for piece in block.pieces:
+        for piece in chunk.pieces:
             layer = self.storage.layers[piece.layer]
             height, width = tile.extent(layer.input_axis - layer.is_stack)
             rows, columns, *kernel = piece.shape
@@ -168,61 +172,71 @@ class TileChooser(UnitChooser):
         return shapes
 
     def _views(
-        self, block: Block, weights: Tensor, per_unit: Tensor
+        self, chunk: Chunk, weights: Tensor, per_unit: Tensor
     ) -> Iterable[tuple[Tensor, Tensor]]:
-        shapes = self._stretches[block]
+        shapes = self._stretches[chunk]
         pooled = [(down, 1, across, 1, depth) for down, _, across, _, depth in shapes]
         return zip(_parts(weights, shapes), _parts(per_unit, pooled), strict=True)
 
 
 class ChannelChooser(UnitChooser):
-    """All channels are one block of units, with a piece for each tie."""
+    """All channels are one chunk of units, with a piece for each group."""
 
-    def __init__(self, storage: Storage, scorer: Scorer, ties: Sequence[Tie]) -> None:
-        heads = [tie.is_heads for tie in ties]
+    def __init__(self, storage: Storage, scorer: Scorer, groups: Sequence[ChannelGroup]) -> None:
+        heads = [group.is_heads for group in groups]
         self.units = "heads" if all(heads) else "channels" + " and heads" * any(heads)
-        starts = np.cumsum([0, *(tie.width for tie in ties)])
-        pieces = [Piece(pool, None, (tie.width,)) for pool, tie in enumerate(ties)]
-        units = Block(pieces, storage.kernels.upload(np.zeros(starts[-1])), torch.empty(0))
-        super().__init__(storage, scorer, dict.fromkeys(storage.blocks, units))
+        starts = np.cumsum([0, *(group.width for group in groups)])
+        pieces = [Piece(pool, None, (group.width,)) for pool, group in enumerate(groups)]
+        units = Chunk(pieces, storage.kernels.upload(np.zeros(starts[-1])), torch.empty(0))
+        super().__init__(storage, scorer, dict.fromkeys(storage.chunks, units))
 
         index = {layer.name: number for number, layer in enumerate(storage.layers)}
-        self.roots = np.array([index[tie.masked[0].name] for tie in ties])
-        self.pools, self._axes = [], {}
+        self.roots = np.array([index[group.masked[0].name] for group in groups])
+        self.pools, self._axes = channel_pools(groups, storage.matrices), {}
         places: dict[int, Array] = {}
-        for pool, (tie, start) in enumerate(zip(ties, starts, strict=False)):
-            matrices = [n for part in tie.masked if (n := index[part.name]) < len(storage.matrices)]
-            self.pools.append(Pool(tie.width, [storage.layers[number] for number in matrices], tie))
-            self._pool_of[matrices] = pool
-            for part in tie.masked:
+        for pool, (group, start) in enumerate(zip(groups, starts, strict=False)):
+            self._pool_of[[index[layer.name] for layer in self.pools[pool].layers]] = pool
+            for part in group.masked:
                 number, channels = index[part.name], np.array(part.channels)
                 others = places.get(number, starts[-1])
                 places[number] = np.where(channels < 0, others, start + channels)
                 self._axes[number] = part.axis
-        self._pool_of[self.roots] = np.arange(len(ties))
+        self._pool_of[self.roots] = np.arange(len(groups))
         self._places = {n: self.kernels.upload(found, torch.int64) for n, found in places.items()}
         """Each channel's unit. One past the last stands for none."""
 
-    def spread(self, block: Block, per_unit: Tensor, otherwise: float) -> Tensor:
-        flat = per_unit.new_empty(len(block.keep))
+    def given(self, kept: Sequence[Sequence[int]]) -> Choice:
+        """The mask that keeps these channels of each group."""
+        flags = [np.isin(range(x.size), own) for x, own in zip(self.pools, kept, strict=True)]
+        self.allocation.impose(np.array([(~x).sum() for x in flags]))
+        units = dict.fromkeys(self._ranked, self.kernels.upload(np.concatenate(flags)))
+        return self._keeping(units, np.zeros(len(flags)))
+
+    def spread(self, chunk: Chunk, per_unit: Tensor, otherwise: float) -> Tensor:
+        flat = per_unit.new_empty(len(chunk.keep))
         padded = torch.nn.functional.pad(per_unit, (0, 1), value=otherwise)
-        for rows, places in self._views(block, flat):
+        for rows, places in self._views(chunk, flat):
             rows.copy_(padded[places, None])
         return flat
 
-    def _add(self, block: Block, values: Tensor, totals: Tensor) -> None:
+    def _add(self, chunk: Chunk, values: Tensor, totals: Tensor) -> None:
         padded = totals.new_zeros(len(totals) + 1)
-        for rows, places in self._views(block, values):
+        for rows, places in self._views(chunk, values):
             # Unlike index_add_, this adds in a fixed order on CUDA, which keeps the ranks alike.
             padded.index_put_((places,), rows.sum((0, 2)), accumulate=True)
         totals += padded[:-1]
 
-    def _views(self, block: Block, flat: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
+    def _views(self, chunk: Chunk, flat: Tensor) -> Iterable[tuple[Tensor, Tensor]]:
         """Each piece with its channels on the middle axis, and each channel's unit."""
-        for piece, part in zip(block.pieces, block.split(flat), strict=True):
+        for piece, part in zip(chunk.pieces, chunk.split(flat), strict=True):
             axis, places = self._axes[piece.layer], self._places[piece.layer]
             rows = part.view(math.prod(piece.shape[:axis]), piece.shape[axis], -1)
             yield rows, places if axis else piece.of(places)
+
+
+def channel_pools(groups: Sequence[ChannelGroup], matrices: Sequence[Layer]) -> list[Pool]:
+    named = {layer.name: layer for layer in matrices}
+    return [Pool(x.width, [named[y.name] for y in x.masked if y.name in named], x) for x in groups]
 
 
 def _parts(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
@@ -230,6 +244,6 @@ def _parts(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _held(block: Block) -> Tensor:
-    assert block.held is not None
-    return block.held
+def _held(chunk: Chunk) -> Tensor:
+    assert chunk.held is not None
+    return chunk.held

@@ -25,12 +25,12 @@ _SMALLEST_WEIGHT = 1e-17
 
 def flush(storage: Storage, optimizers: Sequence[Optimizer]) -> None:
     """Zero the moments, and stop the pruned weights, that are about to become denormal."""
-    for block in storage.blocks:
-        if block.weight.dtype not in (torch.float32, torch.bfloat16):
+    for chunk in storage.chunks:
+        if chunk.weight.dtype not in (torch.float32, torch.bfloat16):
             continue
-        lifted = block.weight.abs().clamp_min_(_SMALLEST_WEIGHT).mul_(block.weight.sign())
-        torch.where(block.keep, block.weight, lifted, out=block.weight)
-        for piece in block.pieces:
+        lifted = chunk.weight.abs().clamp_min_(_SMALLEST_WEIGHT).mul_(chunk.weight.sign())
+        torch.where(chunk.keep, chunk.weight, lifted, out=chunk.weight)
+        for piece in chunk.pieces:
             param = storage.layers[piece.layer].param
             for optimizer in optimizers:
                 for state in optimizer.state.get(param, {}).values():

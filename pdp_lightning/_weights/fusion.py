@@ -1,7 +1,7 @@
 """One pass over memory for a whole formula, which is still written once, in plain torch.
 
-The formula runs on a stand-in for a block, and its operations are noted. They are compiled into
-a loop that then serves every block. A formula with any other operation runs as it is written.
+The formula runs on a stand-in for a chunk, and its operations are noted. They are compiled into
+a loop that then serves every chunk. A formula with any other operation runs as it is written.
 """
 
 from __future__ import annotations
@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from pdp_lightning._weights.blocks import Block, Piece
+from pdp_lightning._weights.chunks import Chunk, Piece
 from pdp_lightning._weights.storage import Storage
 
-Formula = Callable[[Block, Tensor], object]
-"""Takes a block and a flat tensor of its length. What it computes, it writes in place."""
+Formula = Callable[[Chunk, Tensor], object]
+"""Takes a chunk and a flat tensor of its length. What it computes, it writes in place."""
 
 _LENGTH = 7
 _VIEWS = {"alias", "detach", "expand", "slice", "view", "_unsafe_view"}
@@ -33,8 +33,8 @@ class _Unfusable(Exception): ...
 
 def can_fuse(storage: Storage) -> bool:
     """It depends on nothing that changes in a run, as the two ways round differently."""
-    is_plain = all(block.weight.dtype == torch.float32 for block in storage.blocks)
-    on_host = storage.kernels.device.type == "cpu" and bool(storage.blocks)
+    is_plain = all(chunk.weight.dtype == torch.float32 for chunk in storage.chunks)
+    on_host = storage.kernels.device.type == "cpu" and bool(storage.chunks)
     try:
         return storage.is_large and is_plain and on_host and _loops().is_available()
     except (ImportError, OSError):  # LLVM does not load, or its code may not run.
@@ -47,46 +47,46 @@ def _loops() -> Any:
     return loops
 
 
-def fused(formula: Formula, blocks: Sequence[Block]) -> Formula:
-    """The same for each of `blocks`, with the numbers that the formula reads now."""
-    probe = _Probe(blocks, recorder := _Recorder())
+def fused(formula: Formula, chunks: Sequence[Chunk]) -> Formula:
+    """The same for each of `chunks`, with the numbers that the formula reads now."""
+    probe = _Probe(chunks, recorder := _Recorder())
     target = recorder.array(None, torch.float32)
     try:
         with _OnlyTorch(), recorder:
             formula(probe, target)
         program, getters, numbers = recorder.finished()
-    except Exception:  # If it is the formula's own fault, it comes again with the real block.
+    except Exception:  # If it is the formula's own fault, it comes again with the real chunk.
         return formula
 
-    def in_one_pass(block: Block, flat: Tensor) -> None:
-        arrays = [get(block) if get else flat for get in getters]
+    def in_one_pass(chunk: Chunk, flat: Tensor) -> None:
+        arrays = [get(chunk) if get else flat for get in getters]
         fits = zip(arrays, program.dtypes, strict=True)
         if all(x.dtype == dtype and x.is_contiguous() for x, dtype in fits):
             _loops().run(program, numbers, arrays, flat.numel())
         else:
-            formula(block, flat)
+            formula(chunk, flat)
 
     return in_one_pass
 
 
-class _Probe(Block):
-    """Stands for all blocks. What is taken from it becomes an argument of the loop."""
+class _Probe(Chunk):
+    """Stands for all chunks. What is taken from it becomes an argument of the loop."""
 
-    def __init__(self, blocks: Sequence[Block], recorder: _Recorder) -> None:
-        self._recorder, like = recorder, blocks[0]
+    def __init__(self, chunks: Sequence[Chunk], recorder: _Recorder) -> None:
+        self._recorder, like = recorder, chunks[0]
         super().__init__(
             [Piece(0, None, (_LENGTH,))],
             self.take(attrgetter("weight")),
             self.take(attrgetter("keep"), torch.bool),
             None if like.held is None else self.take(attrgetter("held"), torch.bool),
             {
-                name: self.take(lambda block, name=name: block.statistics[name], own.dtype)  # type: ignore[misc]
+                name: self.take(lambda chunk, name=name: chunk.statistics[name], own.dtype)  # type: ignore[misc]
                 for name, own in like.statistics.items()
             },
         )
-        self.layers = np.concatenate([block.layers for block in blocks])
+        self.layers = np.concatenate([chunk.layers for chunk in chunks])
 
-    def take(self, get: Callable[[Block], Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+    def take(self, get: Callable[[Chunk], Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
         return self._recorder.array(get, dtype)
 
 
@@ -104,11 +104,11 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self._steps: list[tuple[str, tuple[int, ...]]] = []
         self._numbers: list[float] = []
-        self._arrays: list[tuple[Callable[[Block], Tensor] | None, Tensor, int]] = []
+        self._arrays: list[tuple[Callable[[Chunk], Tensor] | None, Tensor, int]] = []
         self._holds: dict[int, tuple[int, Tensor]] = {}
         self._is_making, self._operations = False, _loops().OPERATIONS
 
-    def array(self, get: Callable[[Block], Tensor] | None, dtype: torch.dtype) -> Tensor:
+    def array(self, get: Callable[[Chunk], Tensor] | None, dtype: torch.dtype) -> Tensor:
         self._is_making = True
         tensor = torch.ones(_LENGTH, dtype=dtype, device="cpu")
         self._is_making = False
@@ -116,7 +116,7 @@ class _Recorder(TorchDispatchMode):
         self._arrays.append((get, tensor, value))
         return tensor
 
-    def finished(self) -> tuple[Any, list[Callable[[Block], Tensor] | None], Tensor]:
+    def finished(self) -> tuple[Any, list[Callable[[Chunk], Tensor] | None], Tensor]:
         """Without the steps and arrays that nothing is computed from."""
         now = [self._value(tensor) for _, tensor, _ in self._arrays]
         stores = [(n, now[n]) for n, (*_, first) in enumerate(self._arrays) if now[n] != first]

@@ -1,4 +1,4 @@
-"""Per-layer operations inside a block, once for the host and once for CUDA."""
+"""Per-layer operations inside a chunk, once for the host and once for CUDA."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pdp_lightning._weights.blocks import Array, Block
+from pdp_lightning._weights.chunks import Array, Chunk
 
-OnFlips = Callable[[Block, Tensor], None]
-"""Is told where in a block decisions change."""
+OnFlips = Callable[[Chunk, Tensor], None]
+"""Is told where in a chunk decisions change."""
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FINGERPRINT_STRIDE = 251
@@ -23,7 +23,7 @@ _FINGERPRINT_STRIDE = 251
 class Kernels:
     """Torch only: nothing here launches work per layer."""
 
-    block_size = 1 << 23
+    chunk_size = 1 << 23
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
@@ -37,53 +37,45 @@ class Kernels:
         """Compare fingerprints, waiting for the device once."""
         return (torch.stack(left) == torch.stack(right)).tolist() if left else []
 
-    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
-        """Which blocks go through one stage together before the next stage starts."""
-        return [blocks]
+    def batches(self, chunks: Sequence[Chunk]) -> Iterable[Sequence[Chunk]]:
+        """Which chunks go through one stage together before the next stage starts."""
+        return [chunks]
 
     def magnitudes(self, values: Tensor) -> Tensor:
         return values.abs()
 
-    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
+    def spread(self, chunk: Chunk, per_piece: Tensor) -> Tensor:
         """Repeat each piece's value over its weights."""
-        places = torch.arange(block.weight.numel(), device=self.device)
-        return per_piece[torch.bucketize(places, block.device_offsets[1:], right=True)]
+        places = torch.arange(chunk.weight.numel(), device=self.device)
+        return per_piece[torch.bucketize(places, chunk.device_offsets[1:], right=True)]
 
-    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
+    def reduce(self, chunk: Chunk, values: Tensor, operation: str) -> Tensor:
         """The "sum" or "min" of each piece."""
-        if len(block.pieces) == 1:
+        if len(chunk.pieces) == 1:
             return getattr(values, operation)().view(1)
         # On CUDA, segment_reduce would give each piece a single block of threads.
         if operation == "min":
-            return -torch.stack(torch._foreach_max(block.split(-values)))
-        return _total(block, values.clamp_min(0)) - _total(block, values.clamp_max(0))
+            return -torch.stack(torch._foreach_max(chunk.split(-values)))
+        return _total(chunk, values.clamp_min(0)) - _total(chunk, values.clamp_max(0))
 
-    def count(self, block: Block, flags: Tensor) -> Tensor:
+    def count(self, chunk: Chunk, flags: Tensor) -> Tensor:
         """How many flags are set in each piece."""
-        if len(block.pieces) == 1:
+        if len(chunk.pieces) == 1:
             return flags.sum().view(1)
-        return _total(block, flags.float()).long()  # Such a block is small enough to be exact.
+        return _total(chunk, flags.float()).long()  # Such a chunk is small enough to be exact.
 
-    def zeros(self, block: Block, values: Tensor) -> Tensor:
-        return self.count(block, values == 0)
+    def zeros(self, chunk: Chunk, values: Tensor) -> Tensor:
+        return self.count(chunk, values == 0)
 
-    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
-        """Make `keep` the block's mask, and count each piece's flips. Only `on_flips` waits."""
-        flipped = keep ^ block.keep
+    def commit(self, chunk: Chunk, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        """Make `keep` the chunk's mask, and count each piece's flips. Only `on_flips` waits."""
+        flipped = keep ^ chunk.keep
         if on_flips:
-            on_flips(block, flipped.nonzero().view(-1))
-        block.keep.copy_(keep)
-        return self.count(block, flipped)
+            on_flips(chunk, flipped.nonzero().view(-1))
+        chunk.keep.copy_(keep)
+        return self.count(chunk, flipped)
 
-    def flip(self, block: Block, places: Array, on_flips: OnFlips | None) -> Tensor:
-        """The same, from the places where the mask changes."""
-        indices = torch.from_numpy(places).to(self.device)
-        if on_flips:
-            on_flips(block, indices)
-        block.keep[indices] = ~block.keep[indices]
-        return torch.from_numpy(np.diff(np.searchsorted(places, block.offsets))).to(self.device)
-
-    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+    def decide(self, chunk: Chunk, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         """Keep what scores above `cut`, and in each piece all but the first `ties` that equal it.
 
         `ties` is None if everything that equals the cut is pruned.
@@ -91,9 +83,9 @@ class Kernels:
         if ties is None:
             return ~(score <= cut)
         tied = score == cut
-        counts = self.count(block, tied)
+        counts = self.count(chunk, tied)
         last = counts.cumsum(0) - counts + self.upload(ties, torch.int64)
-        return ~((score < cut) | (tied & (tied.cumsum(0) <= self.spread(block, last))))
+        return ~((score < cut) | (tied & (tied.cumsum(0) <= self.spread(chunk, last))))
 
     def at_least(self, values: Tensor, bounds: Tensor) -> Tensor:
         """True for NaN too."""
@@ -108,20 +100,20 @@ class Kernels:
         staged = self.device.type == "cuda"
         return torch.tensor(values, dtype=dtype or self.dtype).to(self.device, non_blocking=staged)
 
-    def by_layer(self, blocks: Iterable[Block], parts: list[Tensor], layers: int) -> Array:
+    def by_layer(self, chunks: Iterable[Chunk], parts: list[Tensor], layers: int) -> Array:
         """Add up per-piece figures, fetched from the device in one transfer."""
         if not parts:
             return np.zeros(layers, np.int64)
         values = torch.cat(parts).cpu().numpy()
         totals = np.zeros(layers, values.dtype)
-        np.add.at(totals, np.concatenate([block.layers for block in blocks]), values)
+        np.add.at(totals, np.concatenate([chunk.layers for chunk in chunks]), values)
         return totals
 
 
 class HostKernels(Kernels):
     """NumPy compares and counts several times as fast as torch does on a CPU."""
 
-    block_size = 1 << 19
+    chunk_size = 1 << 19
 
     def fingerprint(self, values: Tensor) -> Any:
         bits = values.view(_INTEGERS[values.element_size()])
@@ -130,37 +122,41 @@ class HostKernels(Kernels):
     def equal(self, left: list[Any], right: list[Any]) -> list[bool]:
         return [a == b for a, b in zip(left, right, strict=True)]
 
-    def batches(self, blocks: Sequence[Block]) -> Iterable[Sequence[Block]]:
-        return ([block] for block in blocks)  # One at a time, while it is in cache.
+    def batches(self, chunks: Sequence[Chunk]) -> Iterable[Sequence[Chunk]]:
+        return ([chunk] for chunk in chunks)  # One at a time, while it is in cache.
 
     def magnitudes(self, values: Tensor) -> Tensor:
         return self._tensor(np.abs(to_numpy(values)))  # On the core that compares them next.
 
-    def spread(self, block: Block, per_piece: Tensor) -> Tensor:
-        return self._tensor(np.repeat(to_numpy(per_piece), np.diff(block.offsets)))
+    def spread(self, chunk: Chunk, per_piece: Tensor) -> Tensor:
+        return self._tensor(np.repeat(to_numpy(per_piece), np.diff(chunk.offsets)))
 
-    def reduce(self, block: Block, values: Tensor, operation: str) -> Tensor:
-        if len(block.pieces) == 1:
-            return super().reduce(block, values, operation)
+    def reduce(self, chunk: Chunk, values: Tensor, operation: str) -> Tensor:
+        if len(chunk.pieces) == 1:
+            return super().reduce(chunk, values, operation)
         function = np.add if operation == "sum" else np.minimum
-        return self._tensor(function.reduceat(to_numpy(values), block.offsets[:-1]))
+        return self._tensor(function.reduceat(to_numpy(values), chunk.offsets[:-1]))
 
-    def count(self, block: Block, flags: Tensor) -> Tensor:
-        return self._tensor(count_between(to_numpy(flags), block.offsets))
+    def count(self, chunk: Chunk, flags: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(flags), chunk.offsets))
 
-    def zeros(self, block: Block, values: Tensor) -> Tensor:
-        return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, block.offsets))
+    def zeros(self, chunk: Chunk, values: Tensor) -> Tensor:
+        return self._tensor(count_between(to_numpy(values.to(self.dtype)) == 0, chunk.offsets))
 
-    def commit(self, block: Block, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
-        return self.flip(block, np.flatnonzero(to_numpy(keep) ^ to_numpy(block.keep)), on_flips)
+    def commit(self, chunk: Chunk, keep: Tensor, on_flips: OnFlips | None) -> Tensor:
+        places = np.flatnonzero(to_numpy(keep) ^ to_numpy(chunk.keep))
+        if on_flips:
+            on_flips(chunk, self._tensor(places))
+        chunk.keep.copy_(keep)
+        return self._tensor(np.diff(np.searchsorted(places, chunk.offsets)))
 
-    def decide(self, block: Block, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
+    def decide(self, chunk: Chunk, score: Tensor, cut: Tensor, ties: Array | None) -> Tensor:
         scores, cuts = to_numpy(score), to_numpy(cut)
         keep = scores <= cuts
         np.logical_not(keep, out=keep)
         if ties is not None:
             tied = np.flatnonzero(scores == cuts)
-            starts = np.searchsorted(tied, block.offsets)
+            starts = np.searchsorted(tied, chunk.offsets)
             keep[tied[np.arange(tied.size) >= np.repeat(starts[:-1] + ties, np.diff(starts))]] = 1
         return self._tensor(keep)
 
@@ -176,7 +172,7 @@ class HostKernels(Kernels):
 
 
 class PerLayer:
-    """One number for each layer, ready to broadcast against any block."""
+    """One number for each layer, ready to broadcast against any chunk."""
 
     def __init__(self, values: Array, kernels: Kernels, dtype: torch.dtype | None = None) -> None:
         self.values = values
@@ -186,14 +182,14 @@ class PerLayer:
     def replaced(self, values: Array) -> PerLayer:
         return PerLayer(values, self._kernels, self._tensor.dtype)
 
-    def over(self, block: Block, span: slice = slice(None)) -> Tensor:
-        return block.take(partial(self._over, span), self._tensor.dtype)
+    def over(self, chunk: Chunk, span: slice = slice(None)) -> Tensor:
+        return chunk.take(partial(self._over, span), self._tensor.dtype)
 
-    def _over(self, span: slice, block: Block) -> Tensor:
-        first = block.pieces[0].layer
-        if len(block.pieces) == 1 or (self.values[block.layers] == self.values[first]).all():
+    def _over(self, span: slice, chunk: Chunk) -> Tensor:
+        first = chunk.pieces[0].layer
+        if len(chunk.pieces) == 1 or (self.values[chunk.layers] == self.values[first]).all():
             return self._tensor[first : first + 1]
-        return self._kernels.spread(block, self._tensor[block.device_layers])[span]
+        return self._kernels.spread(chunk, self._tensor[chunk.device_layers])[span]
 
 
 def choose_kernels(device: torch.device, dtypes: Iterable[torch.dtype]) -> Kernels:
@@ -226,9 +222,9 @@ def count_few_between(flags: Array, offsets: Array) -> Array:
     return np.diff(np.searchsorted(np.flatnonzero(flags), offsets))
 
 
-def _total(block: Block, values: Tensor) -> Tensor:
+def _total(chunk: Chunk, values: Tensor) -> Tensor:
     """Each piece's sum of magnitudes."""
-    return torch.stack(torch._foreach_norm(block.split(values), 1))
+    return torch.stack(torch._foreach_norm(chunk.split(values), 1))
 
 
 def _wrapping_sum(bits: Tensor) -> Tensor:

@@ -62,6 +62,11 @@ def has_matrix(module: object) -> bool:
     return is_linear(module) or isinstance(module, _ConvNd)
 
 
+def is_vector(tensor: Tensor) -> bool:
+    """A scale or a shift may have further axes of one entry, to broadcast over an image."""
+    return tensor.ndim == 1 or (tensor.ndim > 2 and max(tensor.shape) == tensor.numel() > 1)
+
+
 def input_axis(module: nn.Module) -> int:
     return 0 if is_conv1d(module) or (isinstance(module, _ConvNd) and module.transposed) else 1
 
@@ -212,7 +217,7 @@ def take_inventory(
         buffers=[
             Layer(buffer, [plain_name(name)], [model])  # type: ignore[arg-type]
             for name, buffer in model.named_buffers()
-            if not is_lazy(buffer) and buffer.ndim == 1
+            if not is_lazy(buffer) and is_vector(buffer)
         ],
     )
 
@@ -306,7 +311,8 @@ def _lora_wrapper(layer: Layer) -> nn.Module | None:
 def _is_matrix(layer: Layer) -> bool:
     if is_lazy(layer.param):
         return layer.attribute == "weight" and not _NO_MAPS.search(type(layer.owners[0]).__name__)
-    return layer.param.ndim >= 2 and layer.size > 0
+    is_scale = is_vector(layer.param) and not _is_standard(layer)
+    return layer.param.ndim >= 2 and layer.size > 0 and not is_scale
 
 
 def _hard_reason(layer: Layer) -> str | None:

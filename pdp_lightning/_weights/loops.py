@@ -16,7 +16,7 @@ from llvmlite import binding, ir
 from torch import Tensor
 
 # A formula is one long chain of operations, so several vectors at a time keep the processor busy.
-_LANES, _CHUNK = 32, 2**15
+_LANES, _SPAN = 32, 2**15
 _FLOAT, _INTEGER, _INDEX = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _STORED_AS = {torch.float32: _FLOAT, torch.float16: ir.HalfType(), torch.bool: ir.IntType(8)}
 
@@ -138,7 +138,7 @@ def run(program: Program, numbers: Tensor, arrays: Sequence[Tensor], length: int
     """An array of one entry holds for all."""
     loop = _compiled(program, tuple(array.numel() != length for array in arrays))[0]
     job = (ctypes.c_int64 * (len(arrays) + 3))(0, length, *map(Tensor.data_ptr, (numbers, *arrays)))
-    if length > _CHUNK and (in_parallel := _torchs_threads()):
+    if length > _SPAN and (in_parallel := _torchs_threads()):
         # libgomp ends the threads that a smaller team leaves out, and starts them again.
         in_parallel(loop, job, torch.get_num_threads(), 0)
     else:
@@ -153,9 +153,9 @@ def _torchs_threads() -> Any:
 
 @cache
 def _compiled(program: Program, single: tuple[bool, ...]) -> tuple[Any, object]:
-    """The function, and the owner of its code. Each thread that calls it takes chunk after chunk.
+    """The function, and the owner of its code. Each thread that calls it takes span after span.
 
-    It is given the next chunk's start, the length, the numbers' address, and each array's.
+    It is given the next span's start, the length, the numbers' address, and each array's.
     """
     signature = ir.FunctionType(ir.VoidType(), [_INDEX.as_pointer()])
     function = ir.Function(module := ir.Module(), signature, "run")
@@ -170,10 +170,10 @@ def _compiled(program: Program, single: tuple[bool, ...]) -> tuple[Any, object]:
     ]
     builder.branch(claim)
     builder.position_at_end(claim)
-    start = builder.atomic_rmw("add", job, _INDEX(_CHUNK), "monotonic")
+    start = builder.atomic_rmw("add", job, _INDEX(_SPAN), "monotonic")
     builder.cbranch(builder.icmp_signed("<", start, length), work, done)
     builder.position_at_end(work)
-    stop = builder.add(start, _INDEX(_CHUNK))
+    stop = builder.add(start, _INDEX(_SPAN))
     stop = builder.select(builder.icmp_signed("<", stop, length), stop, length)
     whole = builder.and_(stop, _INDEX(-_LANES))
     _loop(builder, program, single, pointers, (start, whole), _LANES)

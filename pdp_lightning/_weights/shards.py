@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from pdp_lightning._weights.blocks import Array
+from pdp_lightning._weights.chunks import Array
 
 Value = TypeVar("Value")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, cast
 
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from pdp_lightning._weights.blocks import Array, Block, pack
+from pdp_lightning._weights.chunks import Array, Chunk, pack
 from pdp_lightning._weights.kernels import choose_kernels
 from pdp_lightning._weights.layers import Layer, parameter_groups
 from pdp_lightning._weights.shards import Shards, is_sharded, local
@@ -22,10 +22,10 @@ LARGE = 2**20
 
 
 class Storage:
-    """Flat tensors, seen both as layers and as blocks.
+    """Flat tensors, seen both as layers and as chunks.
 
     `matrices` are pruned and counted. `followers`, such as a channel's bias, are only masked, and
-    come after them. Layers share a block if they share that role, a dtype and their optimizers.
+    come after them. Layers share a chunk if they share that role, a dtype and their optimizers.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Storage:
         hold: bool,
         row_multiples: Sequence[int] | None,
     ) -> None:
-        """Without `row_multiples`, each layer is one whole block.
+        """Without `row_multiples`, each layer is one whole chunk.
 
         `statistics` says of each whether float16 will do. A large model then keeps it so.
         """
@@ -51,13 +51,13 @@ class Storage:
         self.kernels = choose_kernels(devices.pop(), {param.dtype for param in params})
         self.shards, self.sizes = Shards(params), np.array([layer.size for layer in matrices])
         self.holds_zeros, self._row_multiples = hold, row_multiples
-        self.blocks: list[Block] = []
+        self.chunks: list[Chunk] = []
         self.tensors: list[dict[str, Tensor]] = [{} for _ in layers]
         """For each layer: "weight", "keep", "held" if any, and the method's statistics."""
-        self._staging: dict[Block, _Buffer] = {}
-        self._stored: dict[Block, _Buffer] = {}
-        self._params: dict[Block, list[Tensor]] = {}
-        self._windows: dict[Block, _Window] = {}
+        self._staging: dict[Chunk, _Buffer] = {}
+        self._stored: dict[Chunk, _Buffer] = {}
+        self._params: dict[Chunk, list[Tensor]] = {}
+        self._windows: dict[Chunk, _Window] = {}
         self._sharded = any(is_sharded(layer.param) for layer in layers)
 
         families: dict[tuple, dict[int, torch.Size]] = defaultdict(dict)
@@ -71,96 +71,95 @@ class Storage:
         kept_as = {n: torch.half if self.is_large and x else wide for n, x in statistics.items()}
         for (dtype, *_), shapes in families.items():
             self._allocate(shapes, {"weight": dtype} | flags | kept_as)
-        self.matrix_blocks = [block for block in self.blocks if not self.follows(block)]
-        for block in self.blocks:
-            block.keep.fill_(True)
-            self.store(block)
+        self.matrix_chunks = [chunk for chunk in self.chunks if not self.follows(chunk)]
+        for chunk in self.chunks:
+            chunk.keep.fill_(True)
+            self.store(chunk)
 
-    def follows(self, block: Block) -> bool:
-        return block.pieces[0].layer >= len(self.matrices)
+    def follows(self, chunk: Chunk) -> bool:
+        return chunk.pieces[0].layer >= len(self.matrices)
 
     def per_matrix(self, parts: list[Tensor]) -> Array:
-        """From this rank's figures for the pieces of `matrix_blocks` to each layer's total."""
-        return self.kernels.by_layer(self.matrix_blocks, parts, len(self.matrices))
+        """From this rank's figures for the pieces of `matrix_chunks` to each layer's total."""
+        return self.kernels.by_layer(self.matrix_chunks, parts, len(self.matrices))
 
     def zeros(self) -> Array:
         """Each matrix's zeros, counted in the model's own parameters."""
-        parts = [self.kernels.zeros(block, self.read(block)) for block in self.matrix_blocks]
+        parts = [self.kernels.zeros(chunk, self.read(chunk)) for chunk in self.matrix_chunks]
         return self.shards.total(self.per_matrix(parts))
 
-    def read(self, block: Block) -> Tensor:
-        """The block's part of the parameters, flat. Valid until the next read or write."""
-        window = self._window(block)
-        return window.copy_to(self._staging[block]) if window.flat is None else window.flat
+    def read(self, chunk: Chunk) -> Tensor:
+        """The chunk's part of the parameters, flat. Valid until the next read or write."""
+        window = self._window(chunk)
+        return window.copy_to(self._staging[chunk]) if window.flat is None else window.flat
 
-    def write(self, block: Block, values: Tensor) -> Tensor:
-        """Write flat `values` to the parameters, and return them as they now read."""
-        return self.fill(block, lambda _, flat: flat.copy_(values))
-
-    def fill(self, block: Block, formula: Callable[[Block, Tensor], object]) -> Tensor:
-        """The same, with a formula that writes the values into the flat tensor that it is given."""
-        window, staging = self._window(block), self._staging[block]
-        flat = staging.flat if window.flat is None else window.flat
-        formula(block, flat)
-        if window.flat is None:
-            torch._foreach_copy_(window.parts, staging.parts)
-        return flat
-
-    def read_gradient(self, block: Block) -> Tensor:
-        return self._gather(block, self._grads(block)).flat
+    def write(self, chunk: Chunk, values: Tensor) -> None:
+        with self.writing(chunk) as flat:
+            flat.copy_(values)
 
     @contextmanager
-    def gradient(self, block: Block) -> Iterator[Tensor]:
-        """The block's gradient, flat, to change in place. Zeros stand in for a missing one."""
-        parts = self._grads(block)
-        yield (buffer := self._gather(block, parts)).flat
+    def writing(self, chunk: Chunk) -> Iterator[Tensor]:
+        """What is written into this flat tensor goes to the chunk's part of the parameters."""
+        window, staging = self._window(chunk), self._staging[chunk]
+        yield staging.flat if window.flat is None else window.flat
+        if window.flat is None:
+            torch._foreach_copy_(window.parts, staging.parts)
+
+    def read_gradient(self, chunk: Chunk) -> Tensor:
+        return self._gather(chunk, self._grads(chunk)).flat
+
+    @contextmanager
+    def gradient(self, chunk: Chunk) -> Iterator[Tensor]:
+        """The chunk's gradient, flat, to change in place. Zeros stand in for a missing one."""
+        parts = self._grads(chunk)
+        yield (buffer := self._gather(chunk, parts)).flat
         if buffer.parts is not parts:
             with torch.no_grad():
                 torch._foreach_copy_(parts, buffer.parts)
 
-    def gradient_rms(self, blocks: Sequence[Block]) -> Tensor:
-        """The root mean square of these blocks' gradients, over all ranks."""
-        totals = self.kernels.upload(np.array([0, sum(len(block.keep) for block in blocks)]))
-        for block in blocks:
-            grad = self.read_gradient(block).to(self.kernels.dtype)
+    def gradient_rms(self, chunks: Sequence[Chunk]) -> Tensor:
+        """The root mean square of these chunks' gradients, over all ranks."""
+        totals = self.kernels.upload(np.array([0, sum(len(chunk.keep) for chunk in chunks)]))
+        for chunk in chunks:
+            grad = self.read_gradient(chunk).to(self.kernels.dtype)
             totals[0] += torch.dot(grad, grad)
         squares, count = self.shards.add(totals)
         return (squares / count).sqrt()
 
-    def store(self, block: Block) -> None:
+    def store(self, chunk: Chunk) -> None:
         """Parameters to stored weights."""
-        self._window(block).copy_to(self._stored[block])
+        self._window(chunk).copy_to(self._stored[chunk])
 
-    def restore(self, block: Block) -> None:
+    def restore(self, chunk: Chunk) -> None:
         """Stored weights to parameters."""
-        torch._foreach_copy_(self._window(block).parts, self._stored[block].parts)
+        torch._foreach_copy_(self._window(chunk).parts, self._stored[chunk].parts)
 
     @torch.no_grad()
-    def _gather(self, block: Block, parts: list[Tensor]) -> _Buffer:
+    def _gather(self, chunk: Chunk, parts: list[Tensor]) -> _Buffer:
         if (flat := _as_flat(parts)) is not None:
             return _Buffer(flat, parts)
-        buffer = self._staging[block]
-        if block.weight.dtype == torch.half and any(x.dtype != torch.half for x in parts):
-            buffer = _Buffer(flat := buffer.flat.float(), block.split(flat))  # As under LoRA.
+        buffer = self._staging[chunk]
+        if chunk.weight.dtype == torch.half and any(x.dtype != torch.half for x in parts):
+            buffer = _Buffer(flat := buffer.flat.float(), chunk.split(flat))  # As under LoRA.
         torch._foreach_copy_(buffer.parts, parts)
         return buffer
 
-    def _grads(self, block: Block) -> list[Tensor]:
-        grads = [param.grad for param in self._params[block]]
+    def _grads(self, chunk: Chunk) -> list[Tensor]:
+        grads = [param.grad for param in self._params[chunk]]
         if any(grad is None for grad in grads):
             return [
-                block.weight.new_zeros(piece.shape) if grad is None else piece.of(local(grad))
-                for piece, grad in zip(block.pieces, grads, strict=True)
+                chunk.weight.new_zeros(piece.shape) if grad is None else piece.of(local(grad))
+                for piece, grad in zip(chunk.pieces, grads, strict=True)
             ]
-        return self._pieces(block, cast(list[Tensor], grads))
+        return self._pieces(chunk, cast(list[Tensor], grads))
 
-    def _pieces(self, block: Block, tensors: list[Tensor]) -> list[Tensor]:
-        if self._sharded or block.has_cut_layer:
-            return [piece.of(local(t)) for piece, t in zip(block.pieces, tensors, strict=True)]
+    def _pieces(self, chunk: Chunk, tensors: list[Tensor]) -> list[Tensor]:
+        if self._sharded or chunk.has_cut_layer:
+            return [piece.of(local(t)) for piece, t in zip(chunk.pieces, tensors, strict=True)]
         return tensors
 
-    def _window(self, block: Block) -> _Window:
-        params = self._params[block]
+    def _window(self, chunk: Chunk) -> _Window:
+        params = self._params[chunk]
         # Users may replace `.data`. A window holds the old memory, so its address is not reused.
         plain = [] if self._sharded else params
         places = [
@@ -168,12 +167,12 @@ class Storage:
             *map(Tensor.stride, plain),
             *map(Tensor.numel, plain),
         ]
-        window = self._windows.get(block)
+        window = self._windows.get(chunk)
         if window is None or self._sharded or window.places != places:
-            for piece in block.pieces:
+            for piece in chunk.pieces:
                 self._check_shape(piece.layer)
-            parts = [piece.of(local(p)) for piece, p in zip(block.pieces, params, strict=True)]
-            window = self._windows[block] = _Window(places, parts)
+            parts = [piece.of(local(p)) for piece, p in zip(chunk.pieces, params, strict=True)]
+            window = self._windows[chunk] = _Window(places, parts)
         return window
 
     def _check_shape(self, index: int) -> None:
@@ -198,18 +197,18 @@ class Storage:
         if self._row_multiples is None:
             packed = list(pack(shapes, 1, [len(layer.param) for layer in self.layers]))
         else:
-            packed = list(pack(shapes, self.kernels.block_size, self._row_multiples))
+            packed = list(pack(shapes, self.kernels.chunk_size, self._row_multiples))
         largest = max((span.stop - span.start for span, _ in packed), default=0)
         staging = flats["weight"].new_empty(largest)
         for span, pieces in packed:
             rest = {name: flat[span] for name, flat in flats.items()}
             weight, keep, held = rest.pop("weight"), rest.pop("keep"), rest.pop("held", None)
-            block = Block(pieces, weight, keep, held, statistics=rest)
+            chunk = Chunk(pieces, weight, keep, held, statistics=rest)
             flat = staging[: span.stop - span.start]
-            self.blocks.append(block)
-            self._staging[block] = _Buffer(flat, block.split(flat))
-            self._stored[block] = _Buffer(block.weight, block.split(block.weight))
-            self._params[block] = [self.layers[piece.layer].param for piece in pieces]
+            self.chunks.append(chunk)
+            self._staging[chunk] = _Buffer(flat, chunk.split(flat))
+            self._stored[chunk] = _Buffer(chunk.weight, chunk.split(chunk.weight))
+            self._params[chunk] = [self.layers[piece.layer].param for piece in pieces]
 
 
 class _Buffer(NamedTuple):
@@ -218,7 +217,7 @@ class _Buffer(NamedTuple):
 
 
 class _Window:
-    """A block's part of the parameters' memory. Writes here spare graphs that outlive a batch."""
+    """A chunk's part of the parameters' memory. Writes here spare graphs that outlive a batch."""
 
     def __init__(self, places: object, parts: list[Tensor]) -> None:
         self.places, self.parts, self.flat = places, parts, _as_flat(parts)

@@ -1,7 +1,7 @@
 """Finished models, pruned from inputs alone."""
 
 import copy
-from itertools import count
+from itertools import cycle, islice
 
 import pytest
 import torch
@@ -9,7 +9,8 @@ import transformers as hf
 from torch import nn
 
 from pdp_lightning import PDP, compress, count_macs, has_pattern
-from pdp_lightning._compress import training
+from pdp_lightning._compress import checkpoints
+from pdp_lightning._compress.calibration import MOST_READ
 from pdp_lightning.baselines import STR, Feather, Magnitude, OptG, SparseGPT, Wanda
 from pdp_lightning.flips import Record
 from tests.patterns.test_heads import MODELS, build
@@ -116,7 +117,6 @@ def test_transformers_get_the_pattern_in_their_blocks(name):
 
 
 @pytest.mark.parametrize("method", [PDP(0.5), SparseGPT(0.5), PDP(macs=0.7, pattern="channel")])
-@pytest.mark.filterwarnings("ignore:No config can describe")
 def test_padding_does_not_count(method):
     model, inputs = build("bert")
     other = inputs | {"input_ids": inputs["input_ids"].where(inputs["attention_mask"], 1)}
@@ -135,9 +135,9 @@ class TwoInputs(nn.Module):
 
 def test_tuples_dicts_and_an_endless_stream_are_alike():
     model, batches = TwoInputs(), features(12)
-    tuples = quick(model, [(x, 2) for x in batches], PDP(0.5))
+    tuples = quick(model, list(islice(cycle((x, 2) for x in batches), MOST_READ)), PDP(0.5))
     with torch.inference_mode():
-        stream = ({"x": batches[n], "scale": 2} for n in count())
+        stream = ({"x": x, "scale": 2} for x in cycle(batches))
         assert_same(quick(model, stream, PDP(0.5)), tuples)
 
 
@@ -193,7 +193,7 @@ def test_flips_are_recorded_for_each_block(tmp_path):
 
 @pytest.mark.parametrize("method", [PDP(0.5), PDP(macs=0.5, pattern="channel")])
 def test_a_killed_run_goes_on_where_it_stopped(method, monkeypatch):
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(checkpoints, "SECONDS_BETWEEN_SAVES", 0)
     unbroken, steps, step = quick(stack(2), features(), method), [], torch.optim.Adam.step
     total = 12 if method.macs else 24
 
@@ -227,7 +227,7 @@ def test_it_says_what_stays_dense(capsys):
         (torch.zeros(4, 16), {}, r"inputs\.split"),
         ([(torch.zeros(4, 16), torch.zeros(4))], {}, "without labels"),
         ([torch.full((4, 16), torch.nan)], {}, "not finite"),
-        ([torch.zeros(4, 16)], {"steps": 0}, "steps must"),
+        ([torch.zeros(4, 16)], {"steps": -1}, "steps must"),
         ([torch.zeros(4, 16)], {"lr": -1}, "lr must"),
     ],
 )

@@ -91,7 +91,7 @@ def test_a_checkpoint_of_format_1_goes_on_with_the_layers_that_it_had():
     fit(PDPCallback(0.75, exclude="net.weight"), saver, model=build(F.linear), max_epochs=2)
     state = pruning_state(checkpoint := load("step=8.ckpt"))
     state["version"], state["settings"]["exclude"] = 1, []
-    del state["roster"], state["left_out"]
+    del state["layer_set"], state["left_out"]
     torch.save(checkpoint, "old.ckpt")
     model = fit(PDPCallback(0.75), model=build(F.linear), max_epochs=2, ckpt_path="old.ckpt")
     assert zeros(model) == zeros(model.net.head) == 72

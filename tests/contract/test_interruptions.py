@@ -27,7 +27,7 @@ pytestmark = pytest.mark.usefixtures("keep_ctrl_c")
 
 
 @cache
-def states(method, small_blocks=False):
+def states(method, small_chunks=False):
     """The weights and stored weights of an unbroken run, by step."""
     callback, seen = timed(method, 0.8), {}
 
@@ -64,12 +64,12 @@ def test_an_exception_leaves_the_pruned_model_and_every_stored_weight(method, ho
 @pytest.mark.filterwarnings("ignore:Training was interrupted")
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [(Storage, "fill"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
+    [(Storage, "writing"), (Storage, "restore"), (Storage, "store"), (Selection, "keep")],
 )
 @soft_and_hard
 def test_an_interrupt_inside_the_engine(method, owner, name, monkeypatch, use_kernels):
     use_kernels(HostKernels, 200)
-    possible = [states(method, small_blocks=True)[step] for step in (15, 16)]
+    possible = [states(method, small_chunks=True)[step] for step in (15, 16)]
     original, calls = getattr(owner, name), []
 
     def failing(*args):

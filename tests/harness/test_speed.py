@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from pdp_lightning._channels import latency, timing
+from pdp_lightning._structure import latency, timing
 from pdp_lightning.experiments import Task
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.run import speed

@@ -164,14 +164,14 @@ def compare(pattern, method, accelerator="cpu", **options):
     assert_same(model, expected, 1e-7)
 
 
-@pytest.mark.parametrize("any_kernels", ["as chosen", "device, small blocks"], indirect=True)
+@pytest.mark.parametrize("any_kernels", ["as chosen", "device, small chunks"], indirect=True)
 @pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize("pattern", CASES)
 def test_pdp(pattern, accelerator):
     compare(pattern, PDPCallback, accelerator)
 
 
-@pytest.mark.parametrize("any_kernels", ["host, small blocks"], indirect=True)
+@pytest.mark.parametrize("any_kernels", ["host, small chunks"], indirect=True)
 @pytest.mark.usefixtures("any_kernels")
 @pytest.mark.parametrize("pattern", ["2:4", "2x3", "channel"])
 def test_pdp_with_the_lookahead(pattern, accelerator):

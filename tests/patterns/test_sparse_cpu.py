@@ -6,8 +6,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from pdp_lightning import to_sparse_cpu
-from pdp_lightning._channels import timing
 from pdp_lightning._export import sparse_cpu
+from pdp_lightning._structure import timing
 from tests.patterns.networks import at_one_stroke, randomized
 from tests.patterns.test_heads import assert_alike, build
 from tests.support.training import assert_same, snapshot

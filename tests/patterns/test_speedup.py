@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from pdp_lightning import PDP, PDPCallback, compress, measure_speedup, shrink
-from pdp_lightning._channels import latency, timing
+from pdp_lightning._structure import latency, timing
 from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, operations
 from tests.patterns.test_depth import echo_data, echoes

@@ -84,8 +84,12 @@ def test_the_progress_of_compress_is_taken_up(name, monkeypatch):
     shutil.copytree(THIRD / "progress", "progress")
     steps, step = [], torch.optim.Adam.step
     monkeypatch.setattr(torch.optim.Adam, "step", lambda own: steps.append(step(own)))
-    assert_same(compressed(name, final("inputs"), "progress"), final(f"compress {name}"), 1e-7)
+    # The last five steps of a whole model have today's loss. A fresh start ends far away.
+    tolerance = {"weights": 1e-7, "budget": 2e-3}[name]
+    assert_same(compressed(name, final("inputs"), "progress"), final(f"compress {name}"), tolerance)
     assert len(steps) == 5
+    with pytest.raises(AssertionError):
+        assert_same(compressed(name, final("inputs"), "new"), final(f"compress {name}"), 0.02)
 
 
 def test_the_sparse_file_of_a_shrunk_model():

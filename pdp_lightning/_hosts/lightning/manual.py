@@ -38,13 +38,7 @@ class ManualSteps:
             self._handles.pop().remove()
 
     def check_for_unseen_steps(self) -> None:
-        """Accumulation leaves gradients behind, and a skipped batch leaves the weights alone."""
-        run, engine = self._run, self._run.engine
-        if not (self._is_manual and run.is_training and run.roster.on_trial):
-            return
-        grads = (layer.param.grad for layer in engine.layers)
-        edited = engine.shards.add(torch.tensor(len(engine.swapper.edited(engine.storage.blocks))))
-        if edited and not any(grad is not None and grad.any() for grad in grads):
+        if self._is_manual and self._run.was_stepped_by_hand():
             self._unseen_steps += 1
         if self._unseen_steps > 1:  # Once could be an initialization from the first batch.
             raise RuntimeError(
@@ -60,7 +54,7 @@ class ManualSteps:
 
         def then_convert() -> Any:
             loss = None if closure is None else closure()
-            if self._run.converted is None:
+            if not self._run.awaits_optimizer:
                 self._start_step(optimizer)
             return loss
 

@@ -1,4 +1,4 @@
-"""A Trainer's judges: checkpoints that keep the best, early stopping and plateau schedulers."""
+"""A Trainer's monitors: checkpoints that keep the best, early stopping and plateau schedulers."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
-from pdp_lightning._core.judges import Judges, Plateau, is_half_used, is_training_loss
+from pdp_lightning._core.monitors import Monitors, Plateau, is_half_used, is_training_loss
 from pdp_lightning._hosts.lightning.clock import steps_per_epoch, steps_per_validation
 from pdp_lightning._hosts.lightning.packages import is_a
 
 
-class Monitors(Judges):
+class LightningMonitors(Monitors):
     """Ranks may see different scores, so they agree on each answer."""
 
     def __init__(self, trainer: pl.Trainer) -> None:
@@ -76,11 +76,11 @@ class Monitors(Judges):
             stopper, limits = self._limits.popitem()
             stopper.stopping_threshold, stopper.divergence_threshold = limits
 
-    def supply_best_checkpoints(self, were_judged: bool) -> None:
+    def supply_best_checkpoints(self, were_monitored: bool) -> None:
         """If no checkpoint of a finished mask has had a score, the final model is the best."""
         trainer = self._trainer
         for saver in self._savers:
-            if saver.best_k_models and not (were_judged and saver.best_model_path):
+            if saver.best_k_models and not (were_monitored and saver.best_model_path):
                 step = {"step": torch.tensor(trainer.global_step)}
                 paths = (
                     saver.format_checkpoint_name(step, "final-{step}", ver=n or None)

@@ -30,15 +30,15 @@ class Reporter:
         self._loggers = [x for x in trainer.loggers if not is_a(x, DummyLogger)]
         self._drawn_at, self._drawn_position = time.monotonic(), 0
 
-    def end_step(self, run: Run) -> None:
+    def end_step(self, run: Run, is_recorded: bool) -> None:
         self.steps += 1
-        position, total = run.engine.position, run.pace.clock.expected
+        position, total = run.position, run.clock.expected
         interval = self._trainer.log_every_n_steps  # type: ignore[attr-defined]
         if interval:
             interval *= max(1, math.ceil((total or self.steps) / interval / MOST_POINTS))
         if interval and self.steps % interval == 0:
             self.log(run, self.steps - 1)
-        if run.has_recorded_step:
+        if is_recorded:
             self.note_metrics(run, validated=False)
             spacing = total / _PICTURES_PER_RUN if total else self._drawn_position / 4
             waited = time.monotonic() - self._drawn_at >= SECONDS_BETWEEN_PICTURES
@@ -60,14 +60,14 @@ class Reporter:
                 logger.save()
 
     def draw(self, run: Run, step: int) -> None:
-        if run.keeper and self._trainer.is_global_zero and any(map(shows_pictures, self._loggers)):
+        if self._trainer.is_global_zero and any(map(shows_pictures, self._loggers)):
             with self._failures.surviving("log the pruning pictures"):
-                publish(run.keeper.record(), self._loggers, step)
+                if record := run.record():
+                    publish(record, self._loggers, step)
 
     def note_metrics(self, run: Run, validated: bool) -> None:
         with self._failures.surviving("record the model's metrics"):
-            if run.keeper:
-                run.keeper.recorder.note(self._trainer.callback_metrics, validated)
+            run.note_scores(self._trainer.callback_metrics, validated)
 
     def run_name(self) -> str:
         names = (x.experiment.name for x in self._loggers if is_a(x, WandbLogger))

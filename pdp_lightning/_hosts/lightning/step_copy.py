@@ -12,7 +12,7 @@ import lightning.pytorch as pl
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from pdp_lightning._channels.dry_run import Subject, copy_of, raise_if_out_of_memory, stand_ins
+from pdp_lightning._structure.subject import Subject, copy_of, raise_if_out_of_memory, stand_ins
 
 
 def step_copy(trainer: pl.Trainer, batch: object) -> Subject:
@@ -56,7 +56,7 @@ class _InertCopy:
         except Exception as error:
             raise_if_out_of_memory(error)
             # The step may expect more of forward, such as a second head, than evaluation gives.
-            if self.model.training or not self._results or "require grad" in str(error):
+            if self.model.training or not self._results:
                 raise
             result = None
         return [*self._results, result]

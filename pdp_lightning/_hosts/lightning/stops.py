@@ -5,13 +5,13 @@ from __future__ import annotations
 import lightning.pytorch as pl
 
 from pdp_lightning._core.run import Run
-from pdp_lightning._hosts.lightning.monitors import Monitors
+from pdp_lightning._hosts.lightning.monitors import LightningMonitors
 
 
 class Stops:
     """Any code may set the flag, also after our last hook. `min_steps` then holds the loop."""
 
-    def __init__(self, trainer: pl.Trainer, run: Run, monitors: Monitors) -> None:
+    def __init__(self, trainer: pl.Trainer, run: Run, monitors: LightningMonitors) -> None:
         self._trainer, self._run, self._monitors = trainer, run, monitors
         self._loop = trainer.fit_loop.epoch_loop
         self._min_steps = self._loop.min_steps
@@ -23,7 +23,7 @@ class Stops:
                 self.close()
                 return
             # A patience rule that ends the dense warm-up asks for the ramp, not for the end.
-            is_patience = run.pace.waiting and self._monitors.have_run_out()
+            is_patience = self._monitors.have_run_out()
             wants_landing |= not (is_patience and run.check_for_stall())
             trainer.should_stop = False
         if wants_landing:

@@ -1,0 +1,85 @@
+"""The progress of `compress`: a file for each part of its recipe. See docs/design.md."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_flatten
+
+from pdp_lightning._compress.job import Job, Part, State
+from pdp_lightning._compress.stages.learn_mask import LearnMask
+from pdp_lightning._compress.stages.one_stroke import OneStroke
+from pdp_lightning._structure.outputs import Call, tensors_in
+from pdp_lightning._structure.plan import ShapePlan
+from pdp_lightning.files import check_version, write_atomically
+
+SECONDS_BETWEEN_SAVES = 60
+_VERSION = 2
+
+
+class StageCheckpoint:
+    """Without a path, it keeps nothing."""
+
+    def __init__(self, path: Path | None, job: Job, part: Part) -> None:
+        self._path, self._job, self._part, self._saved_at = path, job, part, time.monotonic()
+        self._module = job.student.get_submodule(part.path)
+
+    def load(self) -> tuple[int, State]:
+        """Puts the weights into the student. Returns the next stage, and where that stands."""
+        if not (self._path and self._path.exists()):
+            return 0, {}
+        saved = torch.load(self._path, map_location="cpu", weights_only=True)
+        check_version(self._path, saved["version"], _VERSION)
+        if saved["version"] == 1:  # It was saved while a mask was learned, or just after.
+            stages = enumerate(self._part.stages)
+            last = max(n for n, stage in stages if isinstance(stage, OneStroke | LearnMask))
+            state = {name: saved[name] for name in saved.keys() & {"optimizer", "pruning"}}
+            saved |= {"stage": last + (not state), "state": state, "plan": None}
+        if saved["plan"] and not self._job.plan:
+            self._job.cut(ShapePlan.restored(saved["plan"]))
+        self._module.load_state_dict(saved["weights"])
+        return saved["stage"], saved["state"]
+
+    @property
+    def is_due(self) -> bool:
+        return bool(self._path) and time.monotonic() - self._saved_at >= SECONDS_BETWEEN_SAVES
+
+    def save(self, stage: int, state: State) -> None:
+        if self._path:
+            saved: State = {"version": _VERSION, "stage": stage, "state": state}
+            saved["plan"] = self._job.plan and self._job.plan.state()
+            torch.save(saved | {"weights": self._module.state_dict()}, file := io.BytesIO())
+            write_atomically(self._path, file.getvalue())
+            self._saved_at = time.monotonic()
+
+
+def fingerprint(settings: object, model: nn.Module, calls: Iterable[Call]) -> str:
+    """Of all that the result depends on, so that no other job takes up this one's progress."""
+    leaves, spec = tree_flatten(list(calls))
+    others = [x.shape if isinstance(x, Tensor) else _described(x) for x in leaves]
+    return _digest((settings, others, str(spec)), [model.state_dict(), leaves])
+
+
+def fingerprint_of_version_1(
+    described: State, steps: int, lr: float | None, model: nn.Module, first: Iterable[Call]
+) -> str:
+    settings = {name: value for name, value in described.items() if name != "refit"}
+    return _digest((settings, steps, lr), [model.state_dict(), list(first)])
+
+
+def _digest(settings: object, tensors: object) -> str:
+    digest = hashlib.sha256(repr(settings).encode())
+    for tensor in tensors_in(tensors):
+        digest.update(tensor.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:16]
+
+
+def _described(value: object) -> str:
+    """An object's address differs from one process to the next."""
+    return type(value).__name__ if " at 0x" in repr(value) else repr(value)

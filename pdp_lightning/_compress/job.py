@@ -1,0 +1,93 @@
+"""What the stages of `compress` share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+from torch import nn
+from torch.optim import Optimizer
+
+from pdp_lightning._compress.blocks import BlockInputs
+from pdp_lightning._compress.calibration import Calibration, placed
+from pdp_lightning._compress.teacher import Teacher
+from pdp_lightning._core.host import Host
+from pdp_lightning._core.rehearsal import Rehearsal
+from pdp_lightning._core.run import Run
+from pdp_lightning._core.shaping import explore
+from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.schedule import Clock
+from pdp_lightning._structure.apply import apply_plan
+from pdp_lightning._structure.graph.channel_graph import Block
+from pdp_lightning._structure.graph.tracing import unreached_layers
+from pdp_lightning._structure.outputs import Call
+from pdp_lightning._structure.plan import ShapePlan
+
+State = dict[str, Any]
+Steps = Iterator[tuple[float, Callable[[], State]]]
+"""For each step, its loss and a way to get what the stage would go on from."""
+
+
+@dataclass
+class Job:
+    student: nn.Module
+    teacher: Teacher
+    data: Calibration
+    inputs: BlockInputs
+    """The student's."""
+    record: str | Path | None = None
+    plan: ShapePlan | None = None
+    """Once the student is cut."""
+    speedup: float | None = None
+
+    def __post_init__(self) -> None:
+        self._blocks = {path: self.student.get_submodule(path) for path in self.teacher.blocks}
+
+    @property
+    def example(self) -> Call:
+        return placed(self.data.batches[0].inputs, self.student)
+
+    def compared_blocks(self, deleted: Sequence[Block]) -> dict[nn.Module, str]:
+        matched = self.teacher.matched(block.path for block in deleted)
+        return {self._blocks[ours]: theirs for ours, theirs in matched.items()}
+
+    def cut(self, plan: ShapePlan, example: Call | None = None) -> None:
+        apply_plan(self.student, plan, example)
+        self.plan = plan
+
+    def run(self, method: Method, optimizer: Optimizer, steps: int, name: str, saved: State) -> Run:
+        folder = partial(str, self.record) if self.record else None
+        clock, example = Clock(None, None, max(steps, 1)), self.example
+        host = Host(clock, False, folder=folder, name=lambda: name, example=example)
+        run = Run(self.student, [optimizer], method, host)
+        if saved:
+            optimizer.load_state_dict(saved["optimizer"])
+            run.resume(saved["pruning"], with_weights=True)
+            return run
+        if method.request:
+            graph, space = explore(self.student, method, Rehearsal(self.student, example, None))
+            if graph.unreached:
+                raise ValueError(unreached_layers(graph))
+            run.trace(space)
+        run.begin()
+        return run
+
+
+class Stage(Protocol):
+    @property
+    def title(self) -> str: ...
+
+    @property
+    def steps(self) -> int: ...
+
+    def __call__(self, job: Job, saved: State) -> Steps: ...
+
+
+class Part(NamedTuple):
+    """Stages that change one module, and share a file of progress."""
+
+    path: str
+    stages: list[Stage]

@@ -1,0 +1,147 @@
+"""Which stages a goal gets, and all their defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from pdp_lightning._compress.admm import ADMM
+from pdp_lightning._compress.blocks import BlockInputs
+from pdp_lightning._compress.calibration import Batch
+from pdp_lightning._compress.job import Job, Part, Stage
+from pdp_lightning._compress.losses import block_error
+from pdp_lightning._compress.one_shot import OneShot
+from pdp_lightning._compress.sparsegpt import SparseGPT
+from pdp_lightning._compress.stages.choose import Choose
+from pdp_lightning._compress.stages.cut import Cut
+from pdp_lightning._compress.stages.distil import Distil
+from pdp_lightning._compress.stages.learn_mask import LearnMask
+from pdp_lightning._compress.stages.norms import RefreshNorms, has_batch_norm
+from pdp_lightning._compress.stages.one_stroke import OneStroke
+from pdp_lightning._compress.targets import Target
+from pdp_lightning._core.run import Run
+from pdp_lightning._curvature.measuring import BATCHES
+from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.pdp import PDP
+from pdp_lightning._patterns.spec import Channel
+
+BLOCK_STEPS, MODEL_STEPS = 128, 512
+# Learning rates are these multiples of a matrix's root mean square. A mask's is also multiplied by
+# the share that is pruned to the power of 1.5, as the weights that go have about that share of a
+# layer's norm, which is how far the others must move.
+_MASK_LR, _DISTIL_LR, _LANGUAGE_LR = 0.05, 0.006, 0.001
+_BATCH_NORM_LR = 0.25  # With its statistics fixed, it passes every change of scale on.
+# Channels gain more from the steps in their final shape than from a slow choice.
+_BRIEF = {"ramp": 0.05, "anneal": 0.1}
+_PRUNED_BEFORE = 0.05  # Fewer zeros than this in a model are taken for chance.
+_MOST_DISTILLED = 2**30  # Adam needs 12 more bytes for each weight.
+
+Losses = Sequence[Callable[[], Tensor]]
+
+
+class Goal(NamedTuple):
+    method: Method | OneShot
+    targets: Sequence[Target]
+    steps: int
+    lr: float | None
+
+
+def usual_steps(targets: Sequence[Target]) -> int:
+    return BLOCK_STEPS if targets[0].path else MODEL_STEPS
+
+
+def recipe(job: Job, goal: Goal, dense: BlockInputs) -> list[Part]:
+    method = goal.method
+    if isinstance(method, Method) and not goal.targets[0].path:
+        job.teacher.check_outputs()
+    if isinstance(method, Method) and isinstance(method.unit, Channel):
+        return [Part("", _for_channels(job, goal, method))]
+    parts = [
+        Part(x.path, _for_weights(job, goal, x, dense) if x.layers else []) for x in goal.targets
+    ]
+    layers = [layer for target in goal.targets for layer in target.layers]
+    writes_text = getattr(job.student, "get_output_embeddings", lambda: None)() is not None
+    fits = sum(layer.size for layer in layers) <= _MOST_DISTILLED
+    if writes_text and fits and isinstance(method, Method) and parts[0].path and goal.steps > 1:
+        losses = partial(_model_losses, job, dict)
+        parts.append(Part("", [Distil(losses, goal.steps // 2, None, _LANGUAGE_LR, layers)]))
+    return parts
+
+
+def distillation(job: Job, steps: int, lr: float | None) -> list[Stage]:
+    def losses() -> Losses:
+        return _model_losses(
+            job, partial(job.compared_blocks, job.plan.deleted if job.plan else ())
+        )
+
+    relative_lr = _DISTIL_LR * (_BATCH_NORM_LR if has_batch_norm(job.student) else 1)
+    return [Distil(losses, steps, lr, relative_lr), RefreshNorms("")]
+
+
+def _for_channels(job: Job, goal: Goal, method: Method) -> list[Stage]:
+    method = method.replaced(**method.fine_tuning_changes())
+    if method.cuts_at_once:
+        method = method.replaced(warmup=0)
+        return [Choose(method, BATCHES), Cut(), *distillation(job, goal.steps, goal.lr)]
+    defaults = _BRIEF | (
+        {"score": "sensitivity"} if isinstance(method, PDP) and not method.tau else {}
+    )
+    method = method.replaced(**{name: x for name, x in defaults.items() if name in method.left_out})
+    learning = _learning(job, goal, goal.targets[0], method, None)
+    return [learning, Cut(), RefreshNorms("")]
+
+
+def _for_weights(job: Job, goal: Goal, target: Target, dense: BlockInputs) -> list[Stage]:
+    given, path = goal.method, target.path
+    if isinstance(given, OneShot):
+        return [OneStroke(given, path, target.zeros, is_final=True), RefreshNorms(path)]
+    method, stages = target.method(given), list[Stage]()
+    zeros = sum(int((layer.param == 0).sum()) for layer in target.layers)
+    # One stroke would move the zeros of a model that is pruned already.
+    is_pruned = zeros > _PRUNED_BEFORE * sum(layer.size for layer in target.layers)
+    if target.zeros and not (is_pruned and method.keep_zeros):
+        start: OneShot = ADMM(0)
+        if method.unit or method.keep_zeros:  # SparseGPT's mask, held, is the usual baseline.
+            start = SparseGPT(None if method.unit else 0, pattern=method.pattern)
+        stages.append(OneStroke(start, path, target.zeros, is_final=False))
+        method = method.replaced(ramp=method.ramp or 0)
+    if goal.steps or not stages:
+        stages.append(_learning(job, goal, target, method, dense))
+    return [*stages, RefreshNorms(path)]
+
+
+def _learning(
+    job: Job, goal: Goal, target: Target, method: Method, dense: BlockInputs | None
+) -> LearnMask:
+    def losses(run: Run) -> Losses:
+        if dense and target.path:
+            return _block_losses(job, dense, target.path)
+        return _model_losses(job, lambda: job.compared_blocks(run.switched_off))
+
+    pruned = 1 - method.budget if method.budget else goal.method.resolved().sparsity or 0.5
+    has_norms = has_batch_norm(job.student.get_submodule(target.path))
+    relative_lr = _MASK_LR * pruned**1.5 * (_BATCH_NORM_LR if has_norms else 1)
+    method = method.replaced(warmup=method.warmup or 0)  # The model is trained already.
+    if not goal.steps:
+        method = method.replaced(warmup=0, ramp=0, anneal=0)
+    return LearnMask(method, target.path, target.layers, losses, goal.steps, goal.lr, relative_lr)
+
+
+def _model_losses(job: Job, blocks: Callable[[], Mapping[nn.Module, str]]) -> Losses:
+    def loss(batch: Batch) -> Tensor:
+        return job.teacher.loss(job.student, blocks(), batch)
+
+    return [partial(loss, batch) for batch in job.data.batches]
+
+
+def _block_losses(job: Job, dense: BlockInputs, path: str) -> Losses:
+    """A block gets the pruned model's inputs, and so learns to mend the errors before it."""
+
+    def loss(batch: Batch, wanted: object) -> Tensor:
+        return block_error(batch.on(job.student.get_submodule(path)), wanted, batch.padding, path)
+
+    pairs = zip(job.inputs.of(path), dense.outputs_of(path), strict=True)
+    return [partial(loss, batch, wanted) for batch, wanted in pairs if batch and wanted is not None]

@@ -1,0 +1,1 @@
+"""The steps that a recipe is made of."""

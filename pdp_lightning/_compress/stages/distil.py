@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from pdp_lightning._compress.job import Job, State, Steps
+from pdp_lightning._compress.training import (
+    BETAS,
+    make_optimizer,
+    make_trainable,
+    root_mean_square,
+    train,
+)
+from pdp_lightning._weights.layers import Layer
+
+_LEAST_WORDS = 2**12
+
+
+class Distil(NamedTuple):
+    """Trains the whole student in its final shape."""
+
+    losses: Callable[[], Sequence[Callable[[], Tensor]]]
+    steps: int
+    lr: float | None
+    relative_lr: float
+    sparse: Sequence[Layer] = ()
+    """If any, they are the only matrices that train, and they keep their zeros."""
+    title: str = "Distilling"
+
+    def __call__(self, job: Job, saved: State) -> Steps:
+        zeros = {layer.param: layer.param == 0 for layer in self.sparse}
+        with ExitStack() as undo:
+            make_trainable(optimizers := self._optimizers(job.student, undo))
+            for optimizer, state in zip(optimizers, saved.get("optimizers", []), strict=False):
+                optimizer.load_state_dict(state)
+            losses, steps = self.losses(), range(saved.get("step", 0), self.steps)
+            found = train(optimizers, lambda number: losses[number](), len(losses), steps)
+            for step, loss in enumerate(found, steps.start + 1):
+                for param, is_zero in zeros.items():
+                    param.data.masked_fill_(is_zero, 0)
+                state = {"step": step, "optimizers": [x.state_dict() for x in optimizers]}
+                yield loss, state.copy
+        job.student.requires_grad_(False)
+
+    def _optimizers(self, model: nn.Module, undo: ExitStack) -> list[Optimizer]:
+        """A table of words is larger than a small model, so only the rows in use are stepped."""
+        if self.sparse:
+            return [
+                make_optimizer(model, (x.param for x in self.sparse), self.lr, self.relative_lr)
+            ]
+        uses = Counter[Tensor](param for _, param in model.named_parameters(remove_duplicate=False))
+        tables = [x for x in model.modules() if isinstance(x, nn.Embedding | nn.EmbeddingBag)]
+        tables = [x for x in tables if x.sparse or x.num_embeddings >= _LEAST_WORDS]
+        large = {table.weight for table in tables}
+        matrices = [x for x in uses if x.ndim > 1 and x.numel() and x.is_floating_point()]
+        matrices = [matrix for matrix in matrices if matrix not in large]
+        optimizers = [make_optimizer(model, matrices, self.lr, self.relative_lr)]
+        for table in (table for table in tables if uses[table.weight] == 1):
+            undo.callback(setattr, table, "sparse", table.sparse)
+            table.sparse = True
+            lr = self.lr or 2 * self.relative_lr * root_mean_square(table.weight)
+            optimizers.append(torch.optim.SparseAdam([table.weight], lr, BETAS))
+        return optimizers

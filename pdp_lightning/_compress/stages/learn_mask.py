@@ -1,0 +1,44 @@
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from pdp_lightning._compress.job import Job, State, Steps
+from pdp_lightning._compress.training import make_optimizer, make_trainable, train
+from pdp_lightning._core.run import Run
+from pdp_lightning._methods.method import Method
+from pdp_lightning._weights.layers import Layer
+
+Losses = Callable[[Run], Sequence[Callable[[], Tensor]]]
+"""One for each batch."""
+
+_LEAST_HALF = 2**-24
+
+
+class LearnMask(NamedTuple):
+    """A pruning run, as in a user's training."""
+
+    method: Method
+    path: str
+    layers: Sequence[Layer]
+    losses: Losses
+    steps: int
+    lr: float | None
+    relative_lr: float
+    title: str = "Learning the mask"
+
+    def __call__(self, job: Job, saved: State) -> Steps:
+        module, params = job.student.get_submodule(self.path), [x.param for x in self.layers]
+        make_trainable([optimizer := make_optimizer(module, params, self.lr, self.relative_lr)])
+        for param in () if saved or self.method.keep_zeros or self.method.request else params:
+            # A weight that returns, but gets no gradient, would be one zero too many.
+            param.data.masked_fill_(param == 0, _LEAST_HALF)
+        run = job.run(self.method, optimizer, self.steps, self.path, saved)
+        losses, steps = self.losses(run), range(run.position, self.steps)
+        for loss in train([optimizer], lambda number: losses[number](), len(losses), steps, run):
+            yield loss, lambda: {"optimizer": optimizer.state_dict(), "pruning": run.state_dict()}
+        run.finish()
+        job.speedup = run.speedup
+        module.requires_grad_(False)

@@ -1,0 +1,57 @@
+"""What `compress` says at its end: what was pruned, and how good the result is."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import rich
+
+from pdp_lightning._compress.job import Job
+from pdp_lightning._compress.recipes import Goal
+from pdp_lightning._compress.targets import OUTSIDE
+from pdp_lightning._core.layer_set import listed
+from pdp_lightning._structure.timing import measure_speedup
+from pdp_lightning._warn import warn
+from pdp_lightning._weights.layers import Layer
+
+_POOR = 0.5  # Of the variance. A classifier then changes about one answer in seven.
+_FEW_BATCHES = 8
+
+
+def report(job: Job, goal: Goal, left_dense: Mapping[Layer, str], prints: bool) -> None:
+    quality, is_poor = _quality(job) if job.teacher.terms else ("", False)
+    if prints:
+        size = _shrunk(job) if job.plan else _zeros(goal, left_dense)
+        text = f"{goal.method.name} {size} {quality}".strip()
+        rich.get_console().print(text, markup=False, highlight=False)
+    elif unfit := {layer: why for layer, why in left_dense.items() if why != OUTSIDE}:
+        warn(f'pattern="{goal.method.pattern}" leaves dense: {listed(unfit)}.')
+    if is_poor:
+        warn(f"The pruned model is poor. {quality} Prune less, or give more inputs and steps.")
+
+
+def _quality(job: Job) -> tuple[str, bool]:
+    held = job.data.held_back
+    found = job.teacher.agreement(job.student, held or job.data.some(_FEW_BATCHES))
+    source = f"{len(held)} batches that were held back" if held else "the batches that it was given"
+    text = f"On {source}, it explains {found.explained:.1%} of the variance of the dense outputs"
+    if found.same_answers is not None:
+        text += f", and gives the same answer in {found.same_answers:.1%} of {found.rows:,} cases"
+    return f"{text}.", found.explained < _POOR
+
+
+def _shrunk(job: Job) -> str:
+    dense = job.teacher.model
+    left, had = (sum(p.numel() for p in model.parameters()) for model in (job.student, dense))
+    speedup = job.speedup or measure_speedup(dense, job.student, job.example)
+    return (
+        f"left {left:,} of {had:,} parameters ({left / had:.2%}). On the first batch, the model is "
+        f"{speedup:.2f} times as fast."
+    )
+
+
+def _zeros(goal: Goal, left_dense: Mapping[Layer, str]) -> str:
+    layers = [layer for target in goal.targets for layer in target.layers]
+    zeros, size = sum(int((x.param == 0).sum()) for x in layers), sum(x.size for x in layers)
+    text = f"pruned {zeros:,} of {size:,} weights ({zeros / size:.2%})."
+    return f"{text} Left dense: {listed(left_dense)}." if left_dense else text

@@ -1,0 +1,1 @@
+"""Finds which channels of a model go together. Nothing here decides what is pruned."""

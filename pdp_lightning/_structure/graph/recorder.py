@@ -1,0 +1,178 @@
+"""Watches the operations of a model's run, and labels their results. It keeps no activation."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.conv import _ConvNd
+from torch.nn.parameter import is_lazy
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.module_tracker import ModuleTracker
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pdp_lightning._structure.graph.channel_graph import OUTPUTS
+from pdp_lightning._structure.graph.labels import FIXED, Node, Value, fits
+from pdp_lightning._structure.graph.rules import Call, follow, keeps_groups_whole
+from pdp_lightning._structure.operations import Product, Uncountable, products
+from pdp_lightning._structure.outputs import tensors_in
+from pdp_lightning._weights.layers import (
+    experts_input_axis,
+    has_matrix,
+    input_axis,
+    is_vector,
+    plain_name,
+)
+
+
+class Axis(NamedTuple):
+    """An axis of a parameter or buffer, with its labels."""
+
+    name: str
+    axis: int
+    labels: range
+    masked: bool
+    """Whether a channel's entries along it have to be zero, for the channel to be dead."""
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module, in_forward: Callable[[], bool]) -> None:
+        super().__init__()
+        self._model, self._in_forward, self._is_backward = model, in_forward, ModuleTracker()
+        self._values = WeakIdKeyDictionary()
+        """By memory, and not by tensor: a subclass wraps results in a way that no mode sees."""
+        self._places = [("the model", "")]
+        self.axes: list[Axis] = []
+        self.label_count = FIXED + 1
+        self.ends: list[Node] = []
+        """Those that count whether or not their results are used."""
+        self.products: list[tuple[Node, bool]] = []
+        """Each with whether it ran inside the model's forward."""
+        self.passes: list[tuple[Tensor, int, str]] = []
+        """The labels, the size and the module of each result that is written and has channels."""
+        self.uncountable: Uncountable | None = None
+        owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+        for path, module in model.named_modules():
+            held = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+            for attribute, tensor in held:
+                has_values = not is_lazy(tensor) and tensor.is_floating_point() and tensor.numel()
+                if has_values and not self._value(tensor).name:
+                    name = plain_name(f"{path}.{attribute}").lstrip(".")
+                    owner = module if owners[id(tensor)] < 2 else None
+                    self._note(tensor, self._label(name, owner, tensor))
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        def enter(place: tuple[str, str], *_: object) -> None:
+            self._places.append(place)
+
+        def leave(*_: object) -> None:
+            self._places.pop()
+
+        with ExitStack() as stack:
+            for name, module in self._model.named_modules():
+                if name and not isinstance(module, torch.jit.ScriptModule):
+                    place = f"the {type(module).__name__} {plain_name(name)}", plain_name(name)
+                    stack.enter_context(module.register_forward_pre_hook(partial(enter, place)))
+                    stack.enter_context(module.register_forward_hook(leave, always_call=True))
+            with self:
+                yield
+
+    def note_outputs(self, outputs: list[Tensor]) -> None:
+        values = list(map(self._value, outputs))
+        self.ends.append(node := Node("the outputs", [x.node for x in values if x.node]))
+        node.forbidden = [(x.channels, OUTPUTS) for x in values if x.channels is not None]
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = [(tensor, self._value(tensor)) for tensor in tensors_in([args, kwargs])]
+        result = func(*args, **kwargs)
+        outputs, packet = list(tensors_in(result)), func.overloadpacket
+        if not (operands and outputs) or self._is_backward.is_bw:
+            return result
+        name = packet.__name__.rstrip("_")
+        place, path = self._places[-1]
+        node = Node(f"{name} in {place}", [x.node for _, x in operands if x.node], path)
+        schema = func._schema.arguments
+        arguments = {argument.name: argument.default_value for argument in schema}
+        arguments |= dict(zip(arguments, args, strict=False)) | kwargs
+
+        def repeat(first: Tensor) -> Any:
+            return getattr(torch.ops.aten, name)(first, *args[1:], **kwargs)
+
+        values = follow(Call(name, arguments, operands, outputs, node, repeat))
+        for output, value in zip(outputs, [*values, *[Value()] * len(outputs)], strict=False):
+            if value.labels is not None and not fits(value.labels.shape, output.shape):
+                value = Value()
+            self._note(output, value._replace(node=node, shape=output.shape))
+            if value.channels is not None and not (func.is_view or "view" in name):
+                self.passes.append((value.channels, output.numel(), path))
+        try:
+            self._count(node, products(func, args, kwargs, result))
+        except Uncountable as error:
+            self.uncountable = error
+        if node.macs or (func._schema.is_mutable and operands[0][0]._base is not None):
+            self.ends.append(node)
+        return result
+
+    def _count(self, node: Node, found: list[Product]) -> None:
+        for macs, factors in found:  # A recurrent layer has one for each of its weights.
+            own = node if len(found) == 1 else Node(node.place, [node], node.path)
+            if not (own.weight or own.factors):
+                values = map(self._value, reversed(factors))
+                own.weight = next((x.name for x in values if x.name and not x.active), None)
+            own.macs = macs
+            self.products.append((own, self._in_forward()))
+
+    def _value(self, tensor: Tensor) -> Value:
+        known = self._values.get(tensor.untyped_storage(), {}) if _is_plain(tensor) else {}
+        return (known and known.get(_layout(tensor))) or Value(shape=tensor.shape)
+
+    def _note(self, tensor: Tensor, value: Value) -> None:
+        if _is_plain(tensor):
+            self._values.setdefault(tensor.untyped_storage(), {})[_layout(tensor)] = value
+
+    def _label(self, name: str, owner: nn.Module | None, tensor: Tensor) -> Value:
+        attribute = name.rpartition(".")[2]
+        is_projection = isinstance(owner, nn.MultiheadAttention) and "proj_weight" in attribute
+        if owner is not None and (is_projection or (has_matrix(owner) and attribute == "weight")):
+            inputs = input_axis(owner)
+            if isinstance(owner, _ConvNd) and keeps_groups_whole(
+                owner.groups, tensor.shape[1], owner.transposed
+            ):
+                inputs = 1  # Groups lie along the first axis, also when transposed.
+            outputs = self._new_axis(name, tensor, 1 - inputs, masked=True)
+            read = self._new_axis(name, tensor, inputs, masked=False)
+            return Value(outputs, name=name, inputs=read, shape=tensor.shape)
+        if owner is not None and (side := experts_input_axis(name, owner, tensor)):
+            outputs = self._new_axis(name, tensor, 3 - side, masked=True)
+            read = self._new_axis(name, tensor, side, masked=False)
+            return Value(outputs, name=name, inputs=read, shape=tensor.shape)
+        if tensor.numel() == 1:
+            return Value(shape=tensor.shape)
+        # Scales, shifts, positions and tables have their channels on the last axis that is not 1.
+        last = max(axis for axis, size in enumerate(tensor.shape) if size > 1)
+        shifts = attribute in ("beta", "shift", "offset") or attribute.endswith("bias")
+        scales = attribute == "weight" and not isinstance(owner, nn.PReLU)
+        labels = self._new_axis(name, tensor, last, is_vector(tensor) and (shifts or scales))
+        return Value(labels, name=name, shape=tensor.shape)
+
+    def _new_axis(self, name: str, tensor: Tensor, axis: int, masked: bool) -> Tensor:
+        labels = range(self.label_count, self.label_count + tensor.shape[axis])
+        self.axes.append(Axis(name, axis, labels, masked))
+        self.label_count = labels.stop
+        shape = [-1 if own == axis else 1 for own in range(tensor.ndim)]
+        return torch.arange(labels.start, labels.stop, dtype=torch.int32, device="cpu").view(shape)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _layout(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.storage_offset(), tensor.shape, tensor.stride()

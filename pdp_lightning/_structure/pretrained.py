@@ -1,0 +1,106 @@
+"""Hugging Face models that are saved and loaded as any other, whatever their shape is."""
+
+from __future__ import annotations
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from pdp_lightning._structure import configs, modeling_pruned
+
+_FILE = Path(modeling_pruned.__file__)
+
+
+def load_pretrained(name_or_folder: str | Path, kind: type | None = None, **options: Any) -> Any:
+    """A Hugging Face model, of an even or an uneven shape. No code of the folder's is run.
+
+    Args:
+        kind: Its class, if that is not the class of transformers that the config names.
+        options: For `from_pretrained`, such as `dtype`.
+    """
+    import transformers
+
+    stock: Any = kind
+    if stock is None:
+        places = {n: options[n] for n in options.keys() & {"revision", "subfolder", "token"}}
+        settings, _ = transformers.PretrainedConfig.get_config_dict(name_or_folder, **places)
+        name = (settings.get("architectures") or ["model of no known class"])[0]
+        stock = getattr(transformers, name, None)
+        if not (isinstance(stock, type) and issubclass(stock, transformers.PreTrainedModel)):
+            raise ValueError(
+                f"{name_or_folder} holds a {name}, which this transformers does not have. Upgrade "
+                "it, or pass the class as `kind`."
+            )
+    found = modeling_pruned.resizing(stock).from_pretrained(name_or_folder, **options)
+    model = found[0] if isinstance(found, tuple) else found
+    model.__class__ = stock
+    if hasattr(model.config, configs.SHAPE):
+        model.save_pretrained = partial(_save_with_code, model)
+    return found
+
+
+def describe_in_config(model: Any, changes: configs.Changes | None) -> None:
+    """By these changes to its fields, or without any by a shape that is data."""
+    config = model.config
+    auto_map = getattr(config, "auto_map", {})
+    auto_map = {auto: code for auto, code in auto_map.items() if _FILE.stem not in str(code)}
+    if changes is None:
+        setattr(config, configs.SHAPE, _differences(configs.built(model, {}), model))
+        auto_map |= dict.fromkeys(_auto_classes(model), f"{_FILE.stem}.{type(model).__name__}")
+        model.save_pretrained = partial(_save_with_code, model)
+    else:
+        configs.change(config, changes)
+        vars(config).pop(configs.SHAPE, None)
+    vars(config).pop("auto_map", None)
+    if auto_map:
+        config.auto_map = auto_map
+
+
+def how_to_load(model: Any, is_even: bool) -> str:
+    name = type(model).__name__
+    if is_even:
+        return f"The shape will be even, so {name}.from_pretrained(folder) loads it once shrunk."
+    ways = [f"{x}.from_pretrained(folder, trust_remote_code=True)" for x in _auto_classes(model)]
+    ours = f"pdp_lightning.load_pretrained(folder{'' if ways else f', {name}'})"
+    calls = " or ".join([ours, *ways[:1]])
+    return f"The blocks may differ in shape. Once shrunk, load it with {calls}."
+
+
+def _differences(stock: nn.Module, model: nn.Module) -> dict[str, dict[str, Any]]:
+    before, shape = dict(stock.named_modules()), {}
+    for path, module in model.named_modules():
+        old = _sizes(before[path], stock) if path in before else _sizes(module, model)
+        if changes := {n: x for n, x in _sizes(module, model).items() if old.get(n) != x}:
+            shape[path] = changes
+    return shape
+
+
+def _sizes(module: Any, model: Any) -> dict[str, Any]:
+    tensors = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
+    sizes: dict[str, Any] = {name: list(tensor.shape) for name, tensor in tensors}
+    sizes |= {n: x for n, x in vars(module).items() if type(x) is int and not n.startswith("_")}
+    if hasattr(module, "qkv_proj") and hasattr(module, "config"):  # It may have a copy of its own.
+        sizes["config.num_attention_heads"] = module.config.num_attention_heads
+    return sizes
+
+
+def _auto_classes(model: Any) -> list[str]:
+    from transformers.models.auto import modeling_auto
+
+    def builds_it(mapping: Any) -> bool:
+        found = mapping.get(type(model.config), None)
+        kinds = found if isinstance(found, tuple | list) else [found]
+        return type(model).__name__ in [kind.__name__ for kind in kinds if kind]
+
+    autos = {n: x for n, x in vars(modeling_auto).items() if n.startswith("AutoModel")}
+    found = [name for name, auto in autos.items() if builds_it(vars(auto)["_model_mapping"])]
+    return sorted(found, key=lambda name: name.endswith("PreTraining"))
+
+
+def _save_with_code(model: Any, save_directory: str | Path, *args: Any, **options: Any) -> Any:
+    Path(save_directory).mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(_FILE, Path(save_directory, _FILE.name))
+    return type(model).save_pretrained(model, save_directory, *args, **options)

@@ -1,0 +1,147 @@
+"""Physically smaller copies of models whose channels are pruned."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import takewhile
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from pdp_lightning._structure import configs
+from pdp_lightning._structure.anatomy import Anatomy
+from pdp_lightning._structure.apply import apply_plan
+from pdp_lightning._structure.blocks import (
+    can_delete,
+    can_move_up,
+    find_blocks,
+    in_order_of_deletion,
+)
+from pdp_lightning._structure.graph.channel_graph import UNSEEN, Block, ChannelGroup
+from pdp_lightning._structure.graph.tracing import trace, unreached_layers
+from pdp_lightning._structure.plan import ShapePlan
+from pdp_lightning._structure.pretrained import describe_in_config
+from pdp_lightning._structure.sizes import can_shrink
+from pdp_lightning._structure.subject import Subject, copy_of, twin_of
+from pdp_lightning._warn import warn
+from pdp_lightning._weights.layers import has_matrix, input_axis, plain_name
+from pdp_lightning._weights.structure import repeated_modules
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def shrink(model: Model, example_input: Any) -> Model:
+    """A copy of `model` without its pruned channels, heads and blocks. It gives the same outputs.
+
+    Args:
+        example_input: The argument of `model`, or a tuple or a dict of its arguments.
+
+    Raises:
+        ValueError: If no channel can be removed, or if removing them changes what a layer computes.
+    """
+    with torch.inference_mode(False):
+        small = copy_of(model, {})
+        apply_plan(small, plan_of(small, example_input), example_input)
+    return small
+
+
+def load_shrunk(model: Model, state_dict: Mapping[str, Tensor]) -> Model:
+    """Resize a newly built `model` to a shrunk one's state dict, load that, and return it."""
+    whole, anatomy = model.state_dict(), Anatomy(model)
+    gone = _deleted_blocks(model, state_dict)
+    whole = {name: x for name, x in whole.items() if not any(y.holds(name) for y in gone)}
+    problems = [
+        f"{name} is in only one of them" for name in sorted(whole.keys() ^ state_dict.keys())
+    ]
+    resized = [n for n in whole if n in state_dict and whole[n].shape != state_dict[n].shape]
+    for name in resized:
+        full, small = tuple(whole[name].shape), tuple(state_dict[name].shape)
+        if not can_shrink(anatomy.place(name)[0], full, small):
+            problems.append(f"{name} has shape {small}, which no shrinking makes of {full}")
+    if problems:
+        raise ValueError(
+            f"The state dict is not from this model: {'; '.join(problems[:4])}. Build the model "
+            "as it was built for training."
+        )
+    apply_plan(model, ShapePlan(deleted=gone))
+    anatomy.replace({name: whole[name].new_empty(state_dict[name].shape) for name in resized})
+    for owner in {x for name in resized for x in configs.owners(anatomy, name)[:1]}:
+        describe_in_config(owner, None)
+    model.load_state_dict(state_dict)
+    return model
+
+
+def plan_of(model: nn.Module, example: Any) -> ShapePlan:
+    """From the zeros. The groups are those that a run has left on the model, if they suffice."""
+    (dense := twin_of(model, example)).observe().raise_error()
+    deleted = _idle_blocks(dense)
+    groups = list(noted.groups) if (noted := ShapePlan.taken_from(model)) else []
+    plan, reasons = ShapePlan.from_zeros(model, groups, deleted), dict[str, str]()
+    if not noted or _with_zeros_left(model, plan):
+        graph = trace(twin_of(model, example), may_empty=True)
+        known = {member.name for group in groups for member in group.masked}
+        groups += [group for group in graph.groups if group.name not in known]
+        plan = ShapePlan.from_zeros(model, groups, deleted)
+        reasons = {**graph.reasons, **{x.name: _not_all_zero(y) for y in groups for x in y.masked}}
+        if graph.unreached and not noted:
+            warn(unreached_layers(graph))
+    stuck = [f"{name} ({reasons.get(name, UNSEEN)})" for name in _with_zeros_left(model, plan)]
+    left = f"Channels of zeros have to stay in {'; '.join(stuck[:8])}." if stuck else ""
+    if not (plan.removal or deleted):
+        raise ValueError(
+            f'The model has no channel to remove. Train it with pattern="channel". {left}'.strip()
+        )
+    if left:
+        warn(left)
+    return plan
+
+
+def _not_all_zero(group: ChannelGroup) -> str:
+    return f"no channel is zero in all of {', '.join(x.name for x in group.masked[:4])}"
+
+
+def _with_zeros_left(model: nn.Module, plan: ShapePlan) -> list[str]:
+    """The matrices that have rows of zeros, and lose none."""
+
+    def has_zero_rows(module: Any) -> bool:
+        alive = (module.weight != 0).movedim(1 - input_axis(module), 0).flatten(1).any(1)
+        return bool(alive.any() and not alive.all())
+
+    shrunk = {member.name for group, _ in plan.removal for member in group.masked}
+    return [
+        name
+        for path, module in model.named_modules()
+        if (name := plain_name(f"{path}.weight").lstrip(".")) not in shrunk
+        if has_matrix(module) and has_zero_rows(module)
+    ]
+
+
+def _idle_blocks(subject: Subject) -> list[Block]:
+    """Those that a run has bypassed, or has emptied so that they pass their input on."""
+    anatomy = Anatomy(subject.model)
+
+    def is_empty(block: Block) -> bool:
+        return not any(x.any() for x in anatomy.module(block.path).parameters() if x.ndim > 1)
+
+    found = find_blocks(subject).items()
+    idle = [block for block, is_identity in found if is_identity or is_empty(block)]
+    blocks = in_order_of_deletion(anatomy, idle)
+    works = blocks and can_delete(subject, blocks) and configs.can_lose(anatomy, blocks)
+    return blocks if works else []
+
+
+def _deleted_blocks(model: nn.Module, state_dict: Mapping[str, Tensor]) -> list[Block]:
+    """Shrinking keeps one block of a list, and closes the gaps between blocks that are alike."""
+    lists: dict[str, list[Block]] = defaultdict(list)
+    for path, _ in repeated_modules(model):
+        if (parts := plain_name(path).rpartition("."))[2].isdigit():
+            lists[parts[0]].append(Block(plain_name(path)))
+    gone: list[Block] = []
+    for path, blocks in lists.items():
+        absent = [block for block in blocks if not any(map(block.holds, state_dict))]
+        if can_move_up(Anatomy(model).module(path)):
+            absent = list(takewhile(absent.__contains__, reversed(blocks)))
+        gone += absent[: len(blocks) - 1]
+    return gone

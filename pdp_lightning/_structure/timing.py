@@ -1,0 +1,71 @@
+"""Timing that a busy machine cannot easily mislead."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from pdp_lightning._structure.outputs import call, keeping_modes
+from pdp_lightning._weights.chunks import Array
+
+_LEAST_ROUNDS, _MOST_ROUNDS = 5, 200
+_AGREEMENT, _MOST_TRIES = 1.1, 6
+
+
+def least_seconds(calls: Sequence[Callable[[], object]], patience: float) -> list[float]:
+    """Other programs only ever add time. It goes on until each least time was nearly met twice."""
+    rounds = np.zeros((0, len(calls)))
+    for _ in range(_MOST_TRIES):
+        rounds = np.sort(np.concatenate([rounds, timed_rounds(calls, patience)]), 0)
+        if (rounds[2] <= _AGREEMENT * rounds[0]).all():
+            break
+    return rounds[0].tolist()
+
+
+def timed_rounds(
+    calls: Sequence[Callable[[], object]], patience: float, least: int = _LEAST_ROUNDS
+) -> Array:
+    """The calls take turns for about `patience` seconds, so that all meet the same noise."""
+
+    def seconds(run: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        run()
+        return time.perf_counter() - start
+
+    for warm_up in calls:
+        warm_up()
+    rounds: list[list[float]] = []
+    while len(rounds) < least or (np.sum(rounds) < patience and len(rounds) < _MOST_ROUNDS):
+        rounds.append(list(map(seconds, calls)))
+    return np.array(rounds)
+
+
+@torch.no_grad()
+def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> float:
+    """How many times as fast `small` runs in evaluation mode. It takes about two seconds.
+
+    Args:
+        example_input: The argument of both models, or a tuple or a dict of their arguments.
+    """
+    with keeping_modes(dense, small):
+        calls = [awaited(own, partial(call, own.eval(), example_input)) for own in (dense, small)]
+        seconds = least_seconds(calls, patience=2)
+    return seconds[0] / seconds[1]
+
+
+def awaited(model: nn.Module, run: Callable[[], object]) -> Callable[[], None]:
+    """An accelerator's work goes on after the call that started it."""
+    devices = {param.device for param in model.parameters() if not param.is_cpu}
+
+    def finished() -> None:
+        run()
+        for device in devices:
+            torch.accelerator.synchronize(device)
+
+    return finished
