@@ -72,7 +72,9 @@ def ending(case, actions):
     """A host has to end a look before it runs the model or the optimizer, but not before a verb."""
     build, method = CASES[case]
     optimizer = (model := Net(build, adamw)).configure_optimizers()
-    run = Run(model, [optimizer], method, Host(Clock(None, None, STEPS), False, example=BATCHES[0][0]))
+    run = Run(
+        model, [optimizer], method, Host(Clock(None, None, STEPS), False, example=BATCHES[0][0])
+    )
     run.trace()
     run.begin()
     for step in range(STEPS):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Iterator
 from functools import partial
 
@@ -38,9 +37,7 @@ def resnets() -> dict[str, nn.Module]:
         return model.network
 
     masked = pruned(0.5, "channel")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "No config can describe")  # It is never saved.
-        shrunk = shrink(masked, batch["pixel_values"])
+    shrunk = shrink(masked, batch["pixel_values"])
     models = {
         "dense": dense,
         "90% zeros": pruned(0.9, None),

@@ -16,6 +16,11 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     add("--macs", type=float, help="the share of the operations to keep, such as 0.5")
     add("--sparsity", type=ratio, help="the share of the weights to set to zero, such as 0.7")
     add("--pattern", help="such as 2:4 (default: channels under a budget, or else single weights)")
+    add(
+        "--even",
+        action="store_true",
+        help="keep the blocks alike, for the stock class to load",
+    )
     add("--method", choices=FOR_COMPRESS, default="pdp")
     add("--steps", type=count, help="for each block, or for the whole model under a budget")
     add("--lr", type=float, help="Adam's learning rate (default: it follows each layer's scale)")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import os
 import random
-import warnings
 import zipfile
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -166,9 +165,7 @@ class Training:
     def _measure_shrunk(self, example: Any, is_masked: bool) -> dict[str, Any]:
         model, device = self.task.model, self.trainer.strategy.root_device
         assert self._dense
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "No config can describe")  # Nothing is saved.
-            small = shrink(model.to(device), example) if is_masked else model.to(device)
+        small = shrink(model.to(device), example) if is_masked else model.to(device)
         found = measure_sizes(self._dense.to(device), small, example)
         found |= {name: found[name] // self._macs.examples for name in ("macs", "dense_macs")}
         if self.config["int8"]:

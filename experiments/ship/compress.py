@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shutil
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from pkgutil import resolve_name
@@ -33,6 +32,7 @@ class Request:
     macs: float | None
     sparsity: float | None
     pattern: str | None
+    even: bool
     method: str
     steps: int | None
     lr: float | None
@@ -48,8 +48,9 @@ class Request:
     def build_method(self) -> Any:
         goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
         goal["speedup"] = self.speedup
-        if self.shrinks:  # A config describes only layers that are alike.
-            goal |= {"pattern": self.pattern or "channel", "allocation": "uniform"}
+        if self.shrinks:
+            goal["pattern"] = self.pattern or "channel"
+            goal["allocation"] = "uniform" if self.even else None
         return resolve_name(FOR_COMPRESS[self.method])(**goal)
 
 
@@ -63,10 +64,8 @@ def compress_to_folder(request: Request) -> None:
         dense = hub.load_model(request.model).to(_device(request.device))
         preprocessor = hub.load_preprocessor(request.model, dense)
         files, most = hub.embedder_files(request.model), _MOST_BATCHES[request.shrinks]
-        sizes = request.batch_size, request.max_length, request.steps or most
+        sizes = request.batch_size, request.max_length, max(request.steps or 0, most)
         batches, held = read_batches(request.data.expanduser(), dense, preprocessor, *sizes)
-        if request.shrinks:
-            _rehearse(dense, batches[0], method)
         forms = {"dense": Form.in_torch(dense), **_int8_rival(dense, held[0], request.int8)}
         work.mkdir(parents=True, exist_ok=True)
         try:
@@ -75,9 +74,7 @@ def compress_to_folder(request: Request) -> None:
             raise SetupError(f"Another pdp compress is writing {request.out}.") from None
         with lock:
             say("If this is interrupted, the same command goes on where it stopped.")
-            small = compress(
-                dense, batches, method, steps=request.steps, lr=request.lr, resume=work
-            )
+            small = _compressed(request, dense, batches, method, work)
             shutil.rmtree(folder := work / "model", ignore_errors=True)
             hub.write_folder(folder, [small, preprocessor], files)
             small = hub.load_model(str(folder)).to(dense.device)  # What the user will get.
@@ -95,6 +92,15 @@ def compress_to_folder(request: Request) -> None:
     )
 
 
+def _compressed(request: Request, dense: Any, batches: list[Batch], method: Any, work: Path) -> Any:
+    try:
+        return compress(dense, batches, method, steps=request.steps, lr=request.lr, resume=work)
+    except ValueError:
+        if not any(work.glob("*.pt")):  # The goal was refused, and there is nothing to go on from.
+            shutil.rmtree(work, ignore_errors=True)
+        raise
+
+
 def _device(name: str | None) -> torch.device:
     try:
         return torch.empty(
@@ -102,19 +108,6 @@ def _device(name: str | None) -> torch.device:
         ).device
     except (RuntimeError, AssertionError) as error:
         raise SetupError(f"There is no device {name} ({error}). Give cpu or cuda.") from error
-
-
-def _rehearse(dense: Any, batch: Batch, method: Any) -> None:
-    """One step shows whether the shrunk model will load."""
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        compress(dense, [batch], method, steps=1, progress=False)
-    if any("No config can describe" in str(warning.message) for warning in heard):
-        raise SetupError(
-            f"No config can describe a shrunk {type(dense).__name__}, so its folder would not "
-            "load. Use --sparsity or --pattern 2:4, or call pdp_lightning.compress in Python and "
-            "export the result to ONNX."
-        )
 
 
 def _int8_rival(dense: Any, example: Batch, is_needed: bool) -> dict[str, Form]:

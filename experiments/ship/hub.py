@@ -14,6 +14,7 @@ from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 
+from pdp_lightning import load_pretrained
 from pdp_lightning.experiments.errors import SetupError
 
 _PREPROCESSORS = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
@@ -22,7 +23,7 @@ _MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def load_model(name: str) -> Any:
-    config = _load(transformers.AutoConfig, name)
+    config = _load(transformers.AutoConfig.from_pretrained, name)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         if config.architectures:
@@ -31,7 +32,11 @@ def load_model(name: str) -> Any:
                 "Upgrade it, or load the model in Python and call pdp_lightning.compress."
             )
         kind = transformers.AutoModel
-    model, found = _load(kind, name, use_safetensors=True, output_loading_info=True)
+    options: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
+    if kind is transformers.AutoModel:
+        model, found = _load(kind.from_pretrained, name, **options)
+    else:
+        model, found = _load(load_pretrained, name, kind=kind, **options)
     if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
         raise SetupError(f"{name} is no finished {kind.__name__}: it has no {missing[0]}.")
     return model
@@ -43,7 +48,7 @@ def load_preprocessor(name: str, model: Any) -> Any:
             f"{name} takes {model.main_input_name}, and this command reads only text and images. "
             "Make the batches in Python, and call pdp_lightning.compress."
         )
-    return _load(getattr(transformers, _PREPROCESSORS[model.main_input_name]), name)
+    return _load(getattr(transformers, _PREPROCESSORS[model.main_input_name]).from_pretrained, name)
 
 
 def embedder_files(name: str) -> dict[str, Path]:
@@ -87,9 +92,9 @@ def _file(name: str, path: str) -> Path | None:
     return None
 
 
-def _load(kind: Any, name: str, **options: Any) -> Any:
+def _load(load: Any, name: str, **options: Any) -> Any:
     try:
-        return kind.from_pretrained(name, trust_remote_code=False, **options)
+        return load(name, trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise SetupError(
             f"{name} could not be loaded. Give the name of a model on the Hugging Face Hub, or its "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
-import warnings
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,10 +12,13 @@ from typing import Any
 import torch
 import transformers
 
-from pdp_lightning import PDP, Pruner, count_macs, shrink
+from pdp_lightning import PDP, Pruner, count_macs, load_pretrained, shrink
 from pdp_lightning.export import relative_change, tensors_in
 
+Outcome = dict[str, Any]
+
 MACS, _STEPS = 0.45, 4
+SHAPES = {"even": "uniform", "uneven": "global"}
 _TOKENS = torch.arange(3, 19).view(2, 8)
 _SIZES: dict[str, Any] = {
     name: size
@@ -92,35 +95,34 @@ def trained(name: str, macs: float = MACS, **options: Any) -> tuple[Any, dict[st
     return model.eval(), inputs
 
 
-def outcome(name: str, macs: float = MACS) -> dict[str, Any]:
-    """A refusal counts only before the first step. Anything else that goes wrong is raised."""
-    with warnings.catch_warnings(record=True) as heard:
-        warnings.simplefilter("always")
-        try:
-            model, inputs = trained(name, macs)
-        except ValueError as error:
-            if "cannot be met" not in str(error) and "nothing to prune" not in str(error):
-                raise
-            return {"macs": None, "end": "the budget is refused before the training"}
-        is_announced = any("No config can describe" in str(x.message) for x in heard)
-        small = shrink(model, inputs)
+def outcome(name: str, shape: str, macs: float = MACS, remote_code: bool = False) -> Outcome:
+    """The share of the operations that is left, and how it loads. Whatever goes wrong is raised."""
+    model, inputs = trained(name, macs, allocation=SHAPES[shape])
+    small, kind = shrink(model, inputs), type(model)
     if (left := count_macs(small, inputs) / count_macs(model, inputs)) > macs:
         raise AssertionError(f"{name} misses its budget.")
-    if is_announced:
-        return {"macs": left, "end": "shrinks; that no config fits is said before the training"}
-    with TemporaryDirectory() as folder, torch.no_grad():
+    ways: dict[str, Any] = {"load_pretrained": load_pretrained}
+    if not hasattr(small.config, "pruned_shape"):
+        ways["its stock class"] = kind.from_pretrained
+    elif remote_code:
+        auto = getattr(transformers, next(iter(small.config.auto_map)))
+        ways["auto_map"] = partial(auto.from_pretrained, trust_remote_code=True)
+    with TemporaryDirectory() as folder:
         small.save_pretrained(folder)
-        loaded = type(model).from_pretrained(folder)
-        found = [next(tensors_in(own(**inputs))) for own in (model, loaded)]
-        if model.can_generate():
-            prompt = {model.main_input_name: inputs[model.main_input_name]}
-            found = [own.generate(**prompt, max_new_tokens=3) for own in (model, loaded)]
-    if relative_change(*found) > 1e-3:
-        raise AssertionError(f"{name} gives other outputs once it is loaded.")
-    return {"macs": left, "end": "loads" + ", and generates" * model.can_generate()}
+        for way, load in ways.items():
+            if relative_change(_answers(model, inputs), _answers(load(folder), inputs)) > 1e-3:
+                raise AssertionError(f"{name} gives other outputs once {way} has loaded it.")
+    return {"macs": left, "loads_with": list(ways), "generates": model.can_generate()}
+
+
+@torch.no_grad()
+def _answers(model: Any, inputs: dict[str, Any]) -> list[Any]:
+    prompt = {model.main_input_name: inputs[model.main_input_name]}
+    written = [model.generate(**prompt, max_new_tokens=3)] if model.can_generate() else []
+    return [next(tensors_in(model(**inputs))), *written]
 
 
 if __name__ == "__main__":
-    rows = {name: outcome(name) for name in FAMILIES}
+    rows = {name: {x: outcome(name, x, remote_code=True) for x in SHAPES} for name in FAMILIES}
     found = {"transformers": transformers.__version__, "families": rows}
     Path(sys.argv[1]).write_text(json.dumps(found, indent=1) + "\n", "utf-8")

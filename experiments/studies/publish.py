@@ -125,10 +125,13 @@ def _survey(found: Any) -> str:
 def _families(found: Any) -> str:
     """A row for each outcome."""
     ends = defaultdict(list)
-    for name, row in found["families"].items():
-        ends[row["end"]].append(re.sub(r"(For|LMHead|MT|Model).*", "", name))
-    rows = ([end, ", ".join(names)] for end, names in ends.items())
-    return f"transformers {found['transformers']}.\n\n{_markdown(['result', 'model'], rows)}"
+    for name, shapes in found["families"].items():
+        for shape, row in shapes.items():
+            ends[shape, " and ".join(row["loads_with"])].append(name)
+    rows = ([*end, len(names)] for end, names in ends.items())
+    table = _markdown(["shape", "loads with", "families"], rows)
+    names = ", ".join(re.sub(r"(For|LMHead|MT|Model).*", "", name) for name in found["families"])
+    return f"transformers {found['transformers']}. The families are {names}.\n\n{table}"
 
 
 def _patience(found: Any) -> str:

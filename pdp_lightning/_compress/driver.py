@@ -28,7 +28,6 @@ from pdp_lightning._compress.targets import plan_targets
 from pdp_lightning._compress.teacher import Teacher
 from pdp_lightning._curvature.measuring import BATCHES
 from pdp_lightning._methods.method import Method, check_method
-from pdp_lightning._methods.pdp import PDP
 from pdp_lightning._structure.outputs import Call
 from pdp_lightning._structure.subject import copy_of, raise_if_out_of_memory
 from pdp_lightning._weights.adapters import without_adapters
@@ -85,13 +84,10 @@ def compress(
             stem = Path(resume, fingerprint((method.describe(), goal.steps, lr), dense, calls))
         inputs = BlockInputs(student, blocks, data.batches)
         job = Job(student, Teacher(dense, blocks, data), data, inputs, record)
-        with ExitStack() as meanwhile:
-            if old_stem and isinstance(method, PDP):  # It goes on as it began.
-                goal = goal._replace(method=method.replaced(refit=False))
-            elif isinstance(method, Method) and not (old_stem or method.keep_zeros):
-                meanwhile.enter_context(standardized(student, data.some(BATCHES)))
-            parts = recipe(job, goal, BlockInputs(dense, blocks, data.batches))
-            _run(job, parts, stem or None, progress)
+        if old_stem:
+            goal = goal.as_in_version_1()
+        parts = recipe(job, goal, BlockInputs(dense, blocks, data.batches))
+        _run(job, parts, stem or None, progress)
         report(job, goal, left_dense, progress)
     return student
 
@@ -104,10 +100,12 @@ def _stem_of_version_1(folder: Path, goal: Goal, dense: nn.Module, source: Sourc
 
 def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> None:
     total = sum(stage.steps + 1 for part in parts for stage in part.stages)
-    with Progress(disable=not is_shown, transient=True) as bar:
+    with Progress(disable=not is_shown, transient=True) as bar, ExitStack() as until_the_end:
         task, done = bar.add_task("", total=total), 0
         for number, part in enumerate(parts):
             checkpoint = StageCheckpoint(stem and Path(f"{stem}-{number}.pt"), job, part)
+            if part.standardizes:
+                until_the_end.enter_context(standardized(job.student, job.data.some(BATCHES)))
             job.inputs.of(part.path)  # While the whole model has one precision.
             with models.in_single_precision(job.student.get_submodule(part.path)):
                 first, saved = checkpoint.load()

@@ -91,3 +91,5 @@ class Part(NamedTuple):
 
     path: str
     stages: list[Stage]
+    standardizes: bool = False
+    """Whether the raw inputs are standardized from here on."""

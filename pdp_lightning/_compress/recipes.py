@@ -47,6 +47,12 @@ class Goal(NamedTuple):
     targets: Sequence[Target]
     steps: int
     lr: float | None
+    standardizes: bool = True
+
+    def as_in_version_1(self) -> Goal:
+        """Such progress goes on with the stages that it began with."""
+        method = self.method.replaced(refit=False) if isinstance(self.method, PDP) else self.method
+        return self._replace(method=method, standardizes=False)
 
 
 def usual_steps(targets: Sequence[Target]) -> int:
@@ -58,10 +64,12 @@ def recipe(job: Job, goal: Goal, dense: BlockInputs) -> list[Part]:
     if isinstance(method, Method) and not goal.targets[0].path:
         job.teacher.check_outputs()
     if isinstance(method, Method) and isinstance(method.unit, Channel):
-        return [Part("", _for_channels(job, goal, method))]
+        return _for_channels(job, goal, method)
     parts = [
         Part(x.path, _for_weights(job, goal, x, dense) if x.layers else []) for x in goal.targets
     ]
+    if isinstance(method, Method) and not method.keep_zeros:  # Baselines stay as published.
+        parts[0] = parts[0]._replace(standardizes=goal.standardizes)
     layers = [layer for target in goal.targets for layer in target.layers]
     writes_text = getattr(job.student, "get_output_embeddings", lambda: None)() is not None
     fits = sum(layer.size for layer in layers) <= _MOST_DISTILLED
@@ -71,27 +79,27 @@ def recipe(job: Job, goal: Goal, dense: BlockInputs) -> list[Part]:
     return parts
 
 
-def distillation(job: Job, steps: int, lr: float | None) -> list[Stage]:
+def distillation(job: Job, steps: int, lr: float | None) -> Part:
     def losses() -> Losses:
         return _model_losses(
             job, partial(job.compared_blocks, job.plan.deleted if job.plan else ())
         )
 
     relative_lr = _DISTIL_LR * (_BATCH_NORM_LR if has_batch_norm(job.student) else 1)
-    return [Distil(losses, steps, lr, relative_lr), RefreshNorms("")]
+    return Part("", [Distil(losses, steps, lr, relative_lr), RefreshNorms("")], standardizes=True)
 
 
-def _for_channels(job: Job, goal: Goal, method: Method) -> list[Stage]:
+def _for_channels(job: Job, goal: Goal, method: Method) -> list[Part]:
     method = method.replaced(**method.fine_tuning_changes())
     if method.cuts_at_once:
         method = method.replaced(warmup=0)
-        return [Choose(method, BATCHES), Cut(), *distillation(job, goal.steps, goal.lr)]
+        return [Part("", [Choose(method, BATCHES), Cut()]), distillation(job, goal.steps, goal.lr)]
     defaults = _BRIEF | (
         {"score": "sensitivity"} if isinstance(method, PDP) and not method.tau else {}
     )
     method = method.replaced(**{name: x for name, x in defaults.items() if name in method.left_out})
     learning = _learning(job, goal, goal.targets[0], method, None)
-    return [learning, Cut(), RefreshNorms("")]
+    return [Part("", [learning, Cut(), RefreshNorms("")])]
 
 
 def _for_weights(job: Job, goal: Goal, target: Target, dense: BlockInputs) -> list[Stage]:

@@ -61,9 +61,8 @@ def _scaled(layer: nn.Linear, rows: Tensor) -> Iterator[None]:
     layer.weight.data *= spread
     with layer.register_forward_pre_hook(partial(_standardize, mean, spread)):
         yield
-    if layer.weight.numel():
-        layer.weight.data /= spread
-        _shift(layer, -mean)
+    layer.weight.data /= spread
+    _shift(layer, -mean)
 
 
 def _shift(layer: nn.Linear, by: Tensor) -> None:

@@ -5,7 +5,8 @@ in the config says: for each module, the shapes of its tensors and the numbers t
 """
 
 import copy
-from functools import cache
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
@@ -43,13 +44,21 @@ def resize(model: nn.Module, shape: dict[str, dict[str, Any]]) -> None:
             module.__class__ = Removed
 
 
-@cache
+def save_with_code(model: Any, save_directory: str | Path, *args: Any, **options: Any) -> Any:
+    Path(save_directory).mkdir(parents=True, exist_ok=True)
+    Path(save_directory, Path(__file__).name).write_bytes(Path(__file__).read_bytes())
+    return type(model).save_pretrained(model, save_directory, *args, **options)
+
+
 def resizing(stock: Any) -> Any:
     def construct(self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = stock  # transformers renames the weights of its own classes alone.
         stock.__init__(self, config, *args, **kwargs)
-        resize(self, getattr(config, "pruned_shape", {}))
+        if hasattr(config, "pruned_shape"):
+            resize(self, config.pruned_shape)
+            self.save_pretrained = partial(save_with_code, self)
 
-    return type(stock.__name__, (stock,), {"__init__": construct, "__module__": __name__})
+    return type(stock.__name__, (stock,), {"__init__": construct, "__module__": stock.__module__})
 
 
 def __getattr__(name: str) -> Any:

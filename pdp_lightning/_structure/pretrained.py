@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -34,12 +33,7 @@ def load_pretrained(name_or_folder: str | Path, kind: type | None = None, **opti
                 f"{name_or_folder} holds a {name}, which this transformers does not have. Upgrade "
                 "it, or pass the class as `kind`."
             )
-    found = modeling_pruned.resizing(stock).from_pretrained(name_or_folder, **options)
-    model = found[0] if isinstance(found, tuple) else found
-    model.__class__ = stock
-    if hasattr(model.config, configs.SHAPE):
-        model.save_pretrained = partial(_save_with_code, model)
-    return found
+    return modeling_pruned.resizing(stock).from_pretrained(name_or_folder, **options)
 
 
 def describe_in_config(model: Any, changes: configs.Changes | None) -> None:
@@ -50,7 +44,7 @@ def describe_in_config(model: Any, changes: configs.Changes | None) -> None:
     if changes is None:
         setattr(config, configs.SHAPE, _differences(configs.built(model, {}), model))
         auto_map |= dict.fromkeys(_auto_classes(model), f"{_FILE.stem}.{type(model).__name__}")
-        model.save_pretrained = partial(_save_with_code, model)
+        model.save_pretrained = partial(modeling_pruned.save_with_code, model)
     else:
         configs.change(config, changes)
         vars(config).pop(configs.SHAPE, None)
@@ -98,9 +92,3 @@ def _auto_classes(model: Any) -> list[str]:
     autos = {n: x for n, x in vars(modeling_auto).items() if n.startswith("AutoModel")}
     found = [name for name, auto in autos.items() if builds_it(vars(auto)["_model_mapping"])]
     return sorted(found, key=lambda name: name.endswith("PreTraining"))
-
-
-def _save_with_code(model: Any, save_directory: str | Path, *args: Any, **options: Any) -> Any:
-    Path(save_directory).mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(_FILE, Path(save_directory, _FILE.name))
-    return type(model).save_pretrained(model, save_directory, *args, **options)

@@ -121,21 +121,7 @@ def shape_space(
     space = _refusing(space, _unwanted(anatomy, graph.groups, request))
     owner = next((x for group in space.groups for x in configs.owners(anatomy, group.name)), None)
     if request.budget and space.groups:
-        candidates = _candidates(subject, graph, spared) if request.channels else []
-        space = replace(space, candidates=candidates)
-        most = in_order_of_deletion(anatomy, candidates)
-        if request.is_timed:
-            plans = trial_plans(space.groups, most)
-            costs = time_costs((subject, copy()), graph, plans, candidates, request.budget)
-            space = replace(space, costs=costs)
-        budget, is_even = _MARGIN * request.budget, request.is_even
-        tries = is_even or (is_even is None and request.channels and owner is not None)
-        even = _even(anatomy, space, bool(is_even), spared) if tries else None
-        even = even and _shallower(anatomy, even, most, budget, spared)
-        if even and not is_even:
-            is_possible = even.cost_at(0, even.least_shares(spared)) < budget
-            even = even if is_possible and request.budget >= _LEAST_EVEN_BUDGET else None
-        space = even or _shallower(anatomy, space, most, budget, spared)
+        space = _under_budget(space, graph, (subject, copy), request, spared, owner is not None)
     if owner is None:
         return space
     is_alike = space.is_even if request.budget else request.is_even
@@ -145,6 +131,42 @@ def shape_space(
     return replace(
         space, is_even=space.is_even or is_described, loading=how_to_load(owner, is_described)
     )
+
+
+def _under_budget(
+    space: ShapeSpace,
+    graph: ChannelGraph,
+    subjects: tuple[Subject, Callable[[], Subject]],
+    request: Request,
+    spared: set[str],
+    has_config: bool,
+) -> ShapeSpace:
+    """With its costs, its evenness, and the blocks that can go."""
+    (subject, copy), goal, is_even = subjects, request.budget or 1, request.is_even
+    anatomy, budget = Anatomy(subject.model), _MARGIN * goal
+    found = list(reversed(find_blocks(subject))) if request.channels else []
+
+    def prepared(space: ShapeSpace) -> ShapeSpace:
+        candidates = _candidates(subject, found, space.groups, spared)
+        space, most = (
+            replace(space, candidates=candidates),
+            in_order_of_deletion(anatomy, candidates),
+        )
+        if request.is_timed:
+            plans = trial_plans(space.groups, most)
+            space = replace(
+                space, costs=time_costs((subject, copy()), graph, plans, candidates, goal)
+            )
+        return _shallower(anatomy, space, most, budget, spared)
+
+    suits = request.channels and has_config and goal >= _LEAST_EVEN_BUDGET
+    if (suits if is_even is None else is_even) and (
+        even := _even(anatomy, space, bool(is_even), spared)
+    ):
+        even = prepared(even)
+        if is_even or even.cost_at(0, even.least_shares(spared)) < budget:
+            return even
+    return prepared(space)
 
 
 def least_needed(subject: Subject, space: ShapeSpace) -> Sequence[Block]:
@@ -192,14 +214,16 @@ def _refusing(space: ShapeSpace, reasons: Mapping[str, str]) -> ShapeSpace:
     return replace(space, groups=groups, reasons={**space.reasons, **added})
 
 
-def _candidates(subject: Subject, graph: ChannelGraph, spared: set[str]) -> list[Block]:
-    """The blocks that are all ours to prune, and share no channels with the rest. Last first."""
+def _candidates(
+    subject: Subject, blocks: Sequence[Block], groups: Sequence[ChannelGroup], spared: set[str]
+) -> list[Block]:
+    """The blocks that are all ours to prune, and share no channels with the rest."""
 
     def can_go(block: Block) -> bool:
-        sides = ({block.holds(x.name) for x in y.masked + y.readers} for y in graph.groups)
+        sides = ({block.holds(x.name) for x in y.masked + y.readers} for y in groups)
         return not any(map(block.holds, spared)) and all(len(side) == 1 for side in sides)
 
-    found = [block for block in reversed(find_blocks(subject)) if can_go(block)]
+    found = list(filter(can_go, blocks))
     most = in_order_of_deletion(Anatomy(subject.model), found)
     return found if most and is_deletable(subject, most) else []
 

@@ -78,7 +78,8 @@ def test_a_smaller_model_keeps_its_head_and_comes_with_int8(capsys):
     [logits] = onnxruntime.InferenceSession("small/model.int8.onnx").run(None, dict(batch))
     wanted = small(**{name: torch.tensor(x) for name, x in batch.items()}).logits.detach()
     np.testing.assert_allclose(logits, wanted, atol=0.15)
-    rows = re.findall(r"^([a-z][\w(), ]+?) +([\d.]+)% ", capsys.readouterr().out, re.MULTILINE)
+    table = capsys.readouterr().out.partition("Wrote small.")[2]
+    rows = re.findall(r"^([a-z][\w(), ]+?) +([\d.]+)% ", table, re.MULTILINE)
     names = ["dense", "int8 (ONNX)", "bfloat16", "pruned", "pruned, int8 (ONNX)"]
     assert [name for name, _ in rows] == names
 
@@ -166,8 +167,7 @@ def test_bad_input_is_refused_before_any_work(capsys):
     assert "model is in the way" in refusal(capsys, "--macs 0.8", out="model")
     assert "./none could not be loaded" in refusal(capsys, "--macs 0.8", model="./none")
     assert "give a goal" in refusal(capsys, "")
-    assert "cannot be met" in refusal(capsys, "--macs 0.1")
-    assert "No config can describe" in refusal(capsys, "--sparsity 0.5 --pattern head")
+    assert "cannot be met" in refusal(capsys, "--macs 0.1 --even")
     assert "no device gpu" in refusal(capsys, "--macs 0.8 --device gpu")
     Path("model/modules.json").write_text('[{"path": "../other"}]')
     assert "outside its folder" in refusal(capsys, "--macs 0.8")

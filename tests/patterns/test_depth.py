@@ -31,7 +31,7 @@ def is_idle(layer):
 def test_bypassed_layers_with_norms_at_their_end_compute_nothing(macs, depth):
     model, inputs = families.build(BERT)
     by_hand = copy.deepcopy(randomized(model)).eval()
-    layers = started(model, inputs, macs=macs).bert.encoder.layer
+    layers = started(model, inputs, macs=macs, allocation="uniform").bert.encoder.layer
     pairs = zip(by_hand.bert.encoder.layer, layers, strict=True)
     by_hand.bert.encoder.layer = nn.ModuleList(own for own, ours in pairs if not is_idle(ours))
     assert len(by_hand.bert.encoder.layer) == depth
@@ -39,14 +39,14 @@ def test_bypassed_layers_with_norms_at_their_end_compute_nothing(macs, depth):
 
 
 @pytest.mark.parametrize("name", [BERT, "GPT2LMHeadModel", "BartForConditionalGeneration"])
-def test_by_default_the_shallower_model_loads(name):
-    assert families.outcome(name, macs=0.3)["end"].startswith("loads")
+def test_the_shallower_even_model_loads(name):
+    assert "its stock class" in families.outcome(name, "even", macs=0.3)["loads_with"]
 
 
 def test_a_model_that_was_built_without_its_pooler():
     classifier, inputs = families.build(BERT)
     model = type(classifier.bert)(classifier.config, add_pooling_layer=False)
-    small = shrink(at_one_stroke(model, inputs, macs=0.3, pattern="channel"), inputs)
+    small = shrink(at_one_stroke(model, inputs, macs=0.45, pattern="channel"), inputs)
     small.save_pretrained("small")
     loaded = type(model).from_pretrained("small", add_pooling_layer=False)
     torch.testing.assert_close(loaded(**inputs)[0], model(**inputs)[0])
@@ -73,7 +73,7 @@ def test_a_state_dict_with_a_gap_in_its_layers_is_refused_and_changes_nothing():
     assert_same(model, families.build(BERT)[0])
 
 
-@pytest.mark.filterwarnings("ignore:No config can describe", "ignore:Channels of zeros")
+@pytest.mark.filterwarnings("ignore:Channels of zeros")
 def test_a_list_with_an_entry_for_each_layer_is_shortened():
     model, inputs = families.build("Gemma2ForCausalLM")
     for layer in model.model.layers[1:]:
@@ -84,7 +84,6 @@ def test_a_list_with_an_entry_for_each_layer_is_shortened():
     assert small.config.layer_types == model.config.layer_types[:2]
 
 
-@pytest.mark.filterwarnings("ignore:No config can describe")
 def test_an_excluded_layer_is_never_deleted():
     model, inputs = families.build(BERT)
     started(model, inputs, macs=0.5, allocation="uniform", exclude="*.layer.2")
@@ -97,7 +96,7 @@ def test_an_excluded_layer_is_never_deleted():
 def test_a_budget_that_is_refused_leaves_the_model_alone():
     model, inputs = families.build(BERT)
     with pytest.raises(ValueError, match=r'cannot be met.*allocation="global"'):
-        started(model, inputs, macs=0.01)
+        started(model, inputs, macs=0.01, allocation="uniform")
     assert_same(model, families.build(BERT)[0])
 
 

@@ -2,16 +2,16 @@
 
 import pytest
 import torch
+import transformers as hf
 from torch import nn
 from transformers.models.detr.modeling_detr import DetrFrozenBatchNorm2d
 
-from pdp_lightning import PDPCallback, load_shrunk, shrink
+from pdp_lightning import PDP, PDPCallback, compress, load_shrunk, shrink
 from pdp_lightning.experiments.studies import families
 from tests.patterns.networks import at_one_stroke, even, operations
 from tests.support.training import Net, fit
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
-pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
 
 
 @pytest.mark.parametrize(
@@ -23,11 +23,14 @@ pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
         "T5ForConditionalGeneration",
         "Wav2Vec2ForCTC",
         "MixtralForCausalLM",
+        "GPTNeoXForCausalLM",
+        "DeiTModel",
     ],
 )
-def test_nested_listed_and_renamed_widths_load(name):
-    found = families.outcome(name)
-    assert found["end"].startswith("loads")
+@pytest.mark.parametrize("shape", families.SHAPES)
+def test_nested_listed_and_renamed_widths_load(name, shape):
+    found = families.outcome(name, shape)
+    assert ("its stock class" in found["loads_with"]) == (shape == "even")
     assert 0.4 <= found["macs"] <= 0.45
 
 
@@ -122,16 +125,65 @@ def test_a_frozen_batch_norm_of_buffers():
     torch.testing.assert_close(small(images), model(images))
 
 
-def test_a_head_that_only_the_training_uses_is_named():
-    class Auxiliary(Net):
-        def training_step(self, batch, batch_idx):
-            return self.loss(batch) + self.helper(self.net[:-1](batch[0])).square().mean()
+class Auxiliary(Net):
+    def __init__(self, build=even):
+        super().__init__(build)
+        self.helper = nn.Linear(self.net[-1].in_features, 3)
 
-    model = Auxiliary(even)
-    model.helper = nn.Linear(model.net[-1].in_features, 3)
-    fit(PDPCallback(0.5, pattern="channel"), model=model, max_steps=8)
-    with pytest.warns(UserWarning, match="forward did not call helper"):
-        shrink(model.eval(), INPUTS)
+    def help(self, inputs):
+        return self.helper(self.net[:-1](inputs))
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch) + self.help(batch[0]).square().mean()
+
+
+def test_a_head_that_only_the_training_uses_is_cut_too():
+    model = fit(PDPCallback(0.5, pattern="channel"), model=Auxiliary(), max_steps=8).eval()
+    small = shrink(model, INPUTS)
+    assert small.helper.in_features == model.helper.in_features // 2
+    torch.testing.assert_close(small.help(INPUTS), model.help(INPUTS))
+
+
+@pytest.mark.filterwarnings("ignore:The pruned model is poor")
+def test_compress_cuts_such_a_head_or_refuses_it_before_the_training():
+    def layers(first):
+        return nn.Sequential(
+            nn.Linear(12, first), nn.Tanh(), nn.Linear(first, 20), nn.Linear(20, 5)
+        )
+
+    method = PDP(0.5, pattern="channel")
+    small = compress(Auxiliary(lambda: layers(32)), [INPUTS], method, steps=0)
+    assert small.help(INPUTS).shape == (len(INPUTS), 3)
+    with pytest.raises(ValueError, match="forward does not call helper"):
+        compress(Auxiliary(lambda: layers(20)), [INPUTS], method)
+
+
+def test_a_frozen_batch_norm_of_a_scale_and_a_shift():
+    class Frozen(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("scale", torch.rand(1, 8, 1, 1) + 0.5)
+            self.register_buffer("shift", torch.rand(1, 8, 1, 1))
+
+        def forward(self, x):
+            return x * self.scale + self.shift
+
+    images = torch.randn(2, 3, 4, 4)
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), Frozen(), nn.ReLU(), nn.Conv2d(8, 2, 1))
+    small = shrink(at_one_stroke(model, images, sparsity=0.5, pattern="channel"), images)
+    assert small[0].out_channels == small[1].shift.numel() == 4
+    torch.testing.assert_close(small(images), model(images))
+
+
+def test_layers_that_differ_in_their_heads_width():
+    sizes = {"hidden_size": 32, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 64}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    sizes |= {"global_head_dim": 16, "hidden_size_per_layer_input": 0}
+    config = hf.Gemma4TextConfig(**sizes, layer_types=["sliding_attention", "full_attention"])
+    model, inputs = hf.Gemma4ForCausalLM(config), {"input_ids": torch.arange(3, 19).view(2, 8)}
+    small = shrink(at_one_stroke(model, inputs, macs=0.6, pattern="channel"), inputs)
+    assert operations(small, inputs) <= 0.6 * operations(model, inputs)
+    torch.testing.assert_close(small(**inputs).logits, model(**inputs).logits, atol=1e-4, rtol=0)
 
 
 def test_widths_suit_the_kernels_by_default():

@@ -1,7 +1,9 @@
 """Attention heads, whole sublayers, and the configs of shrunk Hugging Face models."""
 
 import copy
-import warnings
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,11 +11,18 @@ import torch
 import transformers as hf
 from torch import nn
 
-from pdp_lightning import PDPCallback, load_shrunk, load_sparse, save_sparse, shrink
+from pdp_lightning import (
+    PDPCallback,
+    load_pretrained,
+    load_shrunk,
+    load_sparse,
+    save_sparse,
+    shrink,
+)
 from tests.patterns.networks import at_one_stroke, dead, in_vit, operations, randomized
 from tests.support.training import Net, fit
 
-pytestmark = pytest.mark.filterwarnings("ignore:No config can describe", "error:forward did not")
+pytestmark = pytest.mark.filterwarnings("error:forward did not")
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 20}
 SIZES |= {"num_attention_heads": 8, "initializer_range": 0.2}
 TEXT = {"input_ids": torch.arange(3, 17).view(2, 7)}
@@ -130,9 +139,7 @@ def test_a_sublayer_that_has_lost_all_its_units_is_removed(name, sublayers):
 def test_from_pretrained_loads_equal_widths(name, goal):
     model, inputs = build(name)
     config = copy.deepcopy(model.config)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "No config")
-        small = shrink(at_one_stroke(model, inputs, pattern="channel", **goal), inputs)
+    small = shrink(at_one_stroke(model, inputs, pattern="channel", **goal), inputs)
     small.save_pretrained("small")
     loaded = type(model).from_pretrained("small")
     assert size(loaded) == size(small) < size(model)
@@ -150,16 +157,45 @@ def test_from_pretrained_loads_equal_widths(name, goal):
         {"macs": 0.45, "pattern": "channel", "allocation": "global"},
     ],
 )
-def test_other_shapes_are_announced_and_leave_no_folder_that_fails_to_load(goal):
+def test_other_shapes_are_announced_and_load(goal, capsys):
     model, inputs = build("bert")
-    with pytest.warns(UserWarning, match="once it is shrunk, so save_pretrained will refuse"):
-        at_one_stroke(model, inputs, **goal)
-    with pytest.warns(UserWarning, match="from_pretrained will not load it. Use save_sparse"):
-        small = shrink(model, inputs)
-    assert small.config.to_dict() == model.config.to_dict()
-    with pytest.raises(ValueError, match="Nothing was saved"):
-        small.save_pretrained("small")
-    assert not Path("small").exists()
+    shrink(at_one_stroke(model, inputs, **goal), inputs).save_pretrained("small")
+    assert "pdp_lightning.load_pretrained(folder)" in capsys.readouterr().out
+    Path("small/modeling_pruned.py").write_text("raise SystemExit('The code was run.')")
+    loaded = load_pretrained("small")
+    assert type(loaded) is type(model)
+    assert_alike(loaded, model, inputs)
+    assert size(loaded) < size(model)
+
+
+_WITHOUT_THE_LIBRARY = """
+import sys, torch, transformers
+sys.modules["pdp_lightning"] = None
+folder = sys.argv[1]
+for _ in range(2):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True)
+    model.save_pretrained(folder := "again")
+print(model.generate(torch.tensor([[3, 4, 5]]), max_new_tokens=5).tolist())
+"""
+
+
+def test_an_uneven_model_trains_on_and_loads_without_this_library():
+    model, inputs = build("llama")
+    for layer in (model.model.layers[0].mlp.up_proj, model.model.layers[0].mlp.gate_proj):
+        layer.weight.data[5:] /= 10
+    goal = {"macs": 0.45, "pattern": "channel", "allocation": "global"}
+    small = shrink(at_one_stroke(model, inputs, **goal), inputs)
+    assert hasattr(small.config, "pruned_shape")
+    rows = [{"input_ids": row, "labels": row} for row in inputs["input_ids"]]
+    options = {"save_strategy": "epoch", "num_train_epochs": 2, "use_cpu": True, "report_to": []}
+    trainer = hf.Trainer(small, hf.TrainingArguments("tuned", **options), train_dataset=rows)
+    trainer.train()
+    trainer.train(resume_from_checkpoint="tuned/checkpoint-1")
+    command = [sys.executable, "-c", _WITHOUT_THE_LIBRARY, "tuned/checkpoint-2"]
+    environment = os.environ | {"HF_MODULES_CACHE": str(Path("modules").resolve())}
+    found = subprocess.run(command, capture_output=True, text=True, env=environment)
+    expected = small.eval().generate(torch.tensor([[3, 4, 5]]), max_new_tokens=5).tolist()
+    assert found.stdout.strip() == str(expected), found.stderr
 
 
 class Translator(nn.Module):

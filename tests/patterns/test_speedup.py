@@ -18,7 +18,6 @@ from tests.support.training import Net, Recorder, assert_same, fit, on, train
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
 LEAST_SECONDS = timing.least_seconds
-pytestmark = pytest.mark.filterwarnings("ignore:No config can describe")
 
 
 class Machine(TorchDispatchMode):
