@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from pdp_lightning._lazy import lazy_exports
 
 if TYPE_CHECKING:
-    from pdp_lightning._compress.driver import compress
+    from pdp_lightning._compress.driver import compress, distil
     from pdp_lightning._core.pruner import Pruner
     from pdp_lightning._export.graphs import save_onnx, save_program
     from pdp_lightning._export.semi_structured import to_semi_structured
@@ -27,7 +27,7 @@ else:
         {
             "_structure.operations": "count_macs",
             "_structure.timing": "measure_speedup",
-            "_compress.driver": "compress",
+            "_compress.driver": "compress distil",
             "_core.pruner": "Pruner",
             "_export.graphs": "save_onnx save_program",
             "_export.semi_structured": "to_semi_structured",
@@ -55,6 +55,7 @@ __all__ = [
     "Step",
     "compress",
     "count_macs",
+    "distil",
     "hard_mask",
     "has_pattern",
     "load_pretrained",

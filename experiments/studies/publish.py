@@ -1,7 +1,8 @@
 """Regenerates the tables of a Markdown page from the results in a folder.
 
 A table stands between `<!-- KIND RECIPE ... -->` and `<!-- end -->`, and shows the runs that
-those bundled recipes ask for with today's defaults, or a file of `_FILES`.
+those bundled recipes ask for with today's defaults, or a file of `_FILES`: its whole
+`table`, or some of its entries.
 Run as `python -m ... FOLDER PAGE...`.
 """
 
@@ -11,7 +12,7 @@ import json
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,9 @@ def regenerate(page: str, folder: Path) -> str:
             name, show = _FILES[block[2]]
             if not (path := folder / name).exists():
                 return f"{block[1]}Not run yet.\n{block[4]}"
-            return f"{block[1]}{show(json.loads(path.read_text('utf-8')))}{block[4]}"
+            found = json.loads(path.read_text("utf-8"))
+            found = found if block[3] == "table" else {x: found[x] for x in block[3].split()}
+            return f"{block[1]}{show(found)}{block[4]}"
         recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
         studies = [(recipe, Summary(collect(all_runs(recipe)), recipe.split)) for recipe in recipes]
         if not all(summary.results for _, summary in studies):
@@ -128,7 +131,7 @@ def _families(found: Any) -> str:
     for name, shapes in found["families"].items():
         for shape, row in shapes.items():
             ends[shape, " and ".join(row["loads_with"])].append(name)
-    rows = ([*end, len(names)] for end, names in ends.items())
+    rows = ([*end, str(len(names))] for end, names in ends.items())
     table = _markdown(["shape", "loads with", "families"], rows)
     names = ", ".join(re.sub(r"(For|LMHead|MT|Model).*", "", name) for name in found["families"])
     return f"transformers {found['transformers']}. The families are {names}.\n\n{table}"
@@ -165,17 +168,19 @@ def _finished(found: Any) -> str:
     """A table for each model, as each has its own scores."""
     tables = []
     for model, ways in found.items():
-        names = list(ways["dense"]["scores"])
+        names = list(ways["dense"]["0"])
         rows = (
-            [
-                *(model, way),
-                *(f"{row['scores'][name]:.{_DIGITS.get(name, 1)}f}" for name in names),
-                f"{row['cpu_seconds'] / 60:.0f}",
-            ]
-            for way, row in ways.items()
+            [way, str(len(runs)), *(_figure(name, list(runs.values())) for name in names)]
+            for way, runs in ways.items()
         )
-        tables.append(_markdown(["model", "method", *names, "CPU minutes"], rows))
+        tables.append(_markdown([model, "seeds", *names], rows))
     return "\n".join(tables)
+
+
+def _figure(name: str, runs: Sequence[Mapping[str, float]]) -> str:
+    values, digits = [run[name] for run in runs], _DIGITS.get(name, 1)
+    is_spread = len(values) > 1 and name not in ("speed-up", "CPU minutes")
+    return _spread(values, 1, digits) if is_spread else f"{np.mean(values):.{digits}f}"
 
 
 def _spread(values: Sequence[float], factor: float, digits: int) -> str:
@@ -195,7 +200,7 @@ def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 _HEADLINE = {"dense", "pdp", "pdp@published", "magnitude", "str", "optg", "feather"}
 _MODELS = {"fashion-mnist": "CNN", "shakespeare": "GPT", "minilm": "MiniLM"}
 _STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
-_DIGITS = {"cosine": 3}
+_DIGITS = {"cosine": 3, "CPU minutes": 0}
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),

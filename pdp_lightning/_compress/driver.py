@@ -21,7 +21,7 @@ from pdp_lightning._compress.checkpoints import (
 )
 from pdp_lightning._compress.job import Job, Part
 from pdp_lightning._compress.one_shot import OneShot
-from pdp_lightning._compress.recipes import Goal, recipe, usual_steps
+from pdp_lightning._compress.recipes import MODEL_STEPS, Goal, distillation, recipe, usual_steps
 from pdp_lightning._compress.scaling import standardized
 from pdp_lightning._compress.summary import report
 from pdp_lightning._compress.targets import plan_targets
@@ -36,6 +36,8 @@ from pdp_lightning.checks import check_positive, check_steps
 Model = TypeVar("Model", bound=nn.Module)
 
 
+@torch.inference_mode(False)
+@torch.enable_grad()
 def compress(
     model: Model,
     batches: Iterable[Any],
@@ -60,19 +62,13 @@ def compress(
     """
     if not isinstance(method, OneShot):
         check_method(method)
-    check_steps("steps", steps, least=0)
-    if lr is not None:
-        check_positive("lr", lr, 0.001)
-    if isinstance(batches, Tensor | Mapping | str):
-        raise TypeError("batches must hold several batches. Give [batch], or inputs.split(32).")
+    _check(batches, steps, lr)
     with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
         student = copy_of(model, {})
         had_adapters = stack.enter_context(without_adapters(student, bool(method.request)))
         dense = copy_of(student, {}) if had_adapters else models.sharing_weights(model)
-        for twin in (student, dense):
-            stack.enter_context(models.repeatable(twin))
+        stack.enter_context(models.repeatable(student))
+        stack.enter_context(models.repeatable(dense))
         source = Source(batches)
         blocks = _blocks_of(dense, *source.first(1))
         targets, left_dense = plan_targets(student, blocks, method.resolved())
@@ -90,6 +86,38 @@ def compress(
         _run(job, parts, stem or None, progress)
         report(job, goal, left_dense, progress)
     return student
+
+
+@torch.inference_mode(False)
+@torch.enable_grad()
+def distil(
+    model: nn.Module,
+    batches: Iterable[Any],
+    small: Model,
+    *,
+    steps: int = MODEL_STEPS,
+    lr: float | None = None,
+    progress: bool = True,
+) -> Model:
+    """A copy of `small`, trained to give the outputs of `model`, as `compress` does at its end."""
+    _check(batches, steps, lr)
+    student, dense, source = copy_of(small, {}), models.sharing_weights(model), Source(batches)
+    with models.repeatable(student), models.repeatable(dense):
+        blocks = _blocks_of(dense, *source.first(1))
+        data = Calibration.drawn(dense, source, max(steps, BATCHES))
+        inputs = BlockInputs(student, blocks, data.batches)
+        job = Job(student, Teacher(dense, blocks, data), data, inputs)
+        job.teacher.check_outputs()
+        _run(job, [distillation(job, steps, lr)], None, progress)
+    return student
+
+
+def _check(batches: Iterable[Any], steps: int | None, lr: float | None) -> None:
+    check_steps("steps", steps, least=0)
+    if lr is not None:
+        check_positive("lr", lr, 0.001)
+    if isinstance(batches, Tensor | Mapping | str):
+        raise TypeError("batches must hold several batches. Give [batch], or inputs.split(32).")
 
 
 def _stem_of_version_1(folder: Path, goal: Goal, dense: nn.Module, source: Source) -> Path | None:

@@ -44,15 +44,18 @@ class Job:
     speedup: float | None = None
 
     def __post_init__(self) -> None:
-        self._blocks = {path: self.student.get_submodule(path) for path in self.teacher.blocks}
+        modules = dict(self.student.named_modules())
+        self._blocks = {path: modules[path] for path in self.teacher.blocks if path in modules}
 
     @property
     def example(self) -> Call:
         return placed(self.data.batches[0].inputs, self.student)
 
-    def compared_blocks(self, deleted: Sequence[Block]) -> dict[nn.Module, str]:
-        matched = self.teacher.matched(block.path for block in deleted)
-        return {self._blocks[ours]: theirs for ours, theirs in matched.items()}
+    def compared_blocks(self, switched_off: Sequence[Block] = ()) -> dict[nn.Module, str]:
+        modules, off = set(self.student.modules()), {block.path for block in switched_off}
+        kept = {path: x for path, x in self._blocks.items() if x in modules and path not in off}
+        matched = self.teacher.matched(kept)
+        return {kept[ours]: theirs for ours, theirs in matched.items()}
 
     def cut(self, plan: ShapePlan, example: Call | None = None) -> None:
         apply_plan(self.student, plan, example)

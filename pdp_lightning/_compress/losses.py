@@ -55,19 +55,19 @@ class Classes(NamedTuple):
     logits: Callable[[Tensor], Tensor]
 
     def loss(self, found: Tensor, wanted: Tensor) -> Tensor:
-        (ours, temperature), (theirs, _) = self._softened(found), self._softened(wanted)
-        return temperature**2 * (theirs.exp() * (theirs - ours)).sum(1).mean()
+        ours, theirs = self._softened(found), self._softened(wanted)
+        return (theirs.exp() * (theirs - ours)).sum(1).mean()
 
     def whitened(self, rows: Tensor) -> Tensor:
-        logs, temperature = self._softened(rows)
-        return temperature / 2**0.5 * logs * (logs.detach() / 2).exp()
+        logs = self._softened(rows)
+        return logs * (logs.detach().exp() / 2).sqrt()
 
     def shown(self, rows: Tensor) -> Tensor:
         return self.logits(rows).softmax(1)
 
-    def _softened(self, rows: Tensor) -> tuple[Tensor, int]:
+    def _softened(self, rows: Tensor) -> Tensor:
         temperature = _TEMPERATURE if (logits := self.logits(rows)).shape[1] < _MOST_CLASSES else 1
-        return F.log_softmax(logits.clamp_min(-1e30) / temperature, 1).clamp_min(-1e4), temperature
+        return F.log_softmax(logits.clamp_min(-1e30) / temperature, 1).clamp_min(-1e4)
 
 
 def kind_of(name: str, tensor: Tensor, rows: Tensor, model: Any) -> Values | Classes:

@@ -32,7 +32,7 @@ BLOCK_STEPS, MODEL_STEPS = 128, 512
 # Learning rates are these multiples of a matrix's root mean square. A mask's is also multiplied by
 # the share that is pruned to the power of 1.5, as the weights that go have about that share of a
 # layer's norm, which is how far the others must move.
-_MASK_LR, _DISTIL_LR, _LANGUAGE_LR = 0.05, 0.006, 0.001
+_MASK_LR, _DISTIL_LR, _LANGUAGE_LR = 0.05, 0.003, 0.001
 _BATCH_NORM_LR = 0.25  # With its statistics fixed, it passes every change of scale on.
 # Channels gain more from the steps in their final shape than from a slow choice.
 _BRIEF = {"ramp": 0.05, "anneal": 0.1}
@@ -80,11 +80,7 @@ def recipe(job: Job, goal: Goal, dense: BlockInputs) -> list[Part]:
 
 
 def distillation(job: Job, steps: int, lr: float | None) -> Part:
-    def losses() -> Losses:
-        return _model_losses(
-            job, partial(job.compared_blocks, job.plan.deleted if job.plan else ())
-        )
-
+    losses = partial(_model_losses, job, job.compared_blocks)
     relative_lr = _DISTIL_LR * (_BATCH_NORM_LR if has_batch_norm(job.student) else 1)
     return Part("", [Distil(losses, steps, lr, relative_lr), RefreshNorms("")], standardizes=True)
 

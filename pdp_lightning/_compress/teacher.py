@@ -23,7 +23,7 @@ from pdp_lightning._structure.outputs import tensors_in
 
 MOST_BYTES = 2**31
 """Of answers that are kept. The other batches are answered again."""
-_POOLED_WEIGHT, _BLOCKS_WEIGHT = 3, 2
+_POOLED_WEIGHT, _BLOCKS_WEIGHT = 3, 8
 _LOOKS = 4
 # Hugging Face's outputs for each block, whose number may change.
 _PER_BLOCK = re.compile(r"(hidden_states|attentions|router_logits)\.")
@@ -90,13 +90,15 @@ class Teacher:
         inner = [
             losses.relative_error(ours, wanted.blocks[path].to(ours))
             for path, ours in found.blocks.items()
-            if path in wanted.blocks and ours.requires_grad
+            if path in wanted.blocks
+            and ours.requires_grad
+            and ours.shape == wanted.blocks[path].shape
         ]
         return torch.as_tensor(total + _BLOCKS_WEIGHT * sum(inner) / max(len(inner), 1))
 
-    def matched(self, deleted: Iterable[str]) -> dict[str, str]:
+    def matched(self, kept: Iterable[str]) -> dict[str, str]:
         """A block that is followed by deleted ones has to give what the last of those gave."""
-        gone = set(deleted)
+        gone = set(self.blocks).difference(kept)
         paths = list(dropwhile(gone.__contains__, self.blocks))
         lasts = [path for path, after in pairwise([*paths, ""]) if after not in gone]
         return dict(zip((path for path in paths if path not in gone), lasts, strict=True))

@@ -11,7 +11,7 @@ from torch import nn
 from pdp_lightning import PDP, compress, count_macs, has_pattern
 from pdp_lightning._compress import checkpoints
 from pdp_lightning._compress.calibration import MOST_READ
-from pdp_lightning.baselines import STR, Feather, Magnitude, OptG, SparseGPT, Wanda
+from pdp_lightning.baselines import STR, Feather, Magnitude, OptG, Random, SparseGPT, Wanda
 from pdp_lightning.flips import Record
 from tests.patterns.test_heads import MODELS, build
 
@@ -58,12 +58,12 @@ def assert_same(model, other):
 
 def test_pdp_beats_one_stroke_on_new_inputs(accelerator):
     model, unseen = stack().to(accelerator), torch.cat(features(seed=2)).to(accelerator)
-    found = [
-        distance(quick(model, features(), method, steps=60), model, unseen)
-        for method in (PDP(0.75), SparseGPT(0.75), Wanda(0.75))
-    ]
-    assert found == sorted(found)
-    assert found[0] < 0.8 * found[1]
+
+    def error(method, **options):
+        return distance(quick(model, features(32), method, steps=100, **options), model, unseen)
+
+    ours, unlearned = error(PDP(0.75)), error(PDP(0.75), lr=1e-12)
+    assert ours < 0.85 * unlearned < error(SparseGPT(0.75)) < error(Wanda(0.75))
 
 
 @pytest.mark.parametrize("kind", [PDP, Magnitude, STR, OptG, Feather, SparseGPT, Wanda])
@@ -162,7 +162,8 @@ def test_a_cnn_is_shrunk_and_its_norms_have_the_new_statistics(accelerator):
     variance, mean = torch.var_mean(small[:4](images), (0, 2, 3), correction=0)
     torch.testing.assert_close(small[4].running_mean, mean)
     torch.testing.assert_close(small[4].running_var, variance)
-    assert distance(small, model, images) < 0.6
+    by_chance = quick(model, images.split(16), Random(macs=0.5, pattern="channel"), steps=40)
+    assert distance(small, model, images) < 0.7 * distance(by_chance, model, images)
 
 
 @pytest.mark.parametrize("goal", [{"sparsity": 0.5}, {"macs": 0.52}])

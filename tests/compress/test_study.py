@@ -5,6 +5,7 @@ from pathlib import Path
 
 from pdp_lightning.baselines import Wanda
 from pdp_lightning.experiments.studies import finished as study
+from pdp_lightning.experiments.studies.finished_ways import Case, compressed
 from pdp_lightning.experiments.studies.publish import regenerate
 from tests.compress.test_compress import features, share_of_zeros, stack
 
@@ -13,13 +14,11 @@ def test_it_goes_on_where_it_stopped_and_fills_its_table(monkeypatch):
     def score(model):
         return {"zeros": 100 * share_of_zeros(model)}
 
-    ways = {"earlier": Wanda(0.25), "later": Wanda(0.5)}
-    monkeypatch.setitem(
-        study.CASES, "stack", lambda _: study.Case(stack(), features(), ways, score)
-    )
-    earlier = {"stack": {"earlier": {"scores": {"zeros": 7}, "cpu_seconds": 120}}}
+    ways = {"earlier": compressed(Wanda(0.25)), "later": compressed(Wanda(0.5))}
+    monkeypatch.setitem(study.CASES, "stack", lambda _: Case(stack(), features(), ways, score))
+    earlier = {"stack": {"earlier": {"0": {"zeros": 7, "speed-up": 1, "CPU minutes": 4}}}}
     Path("finished.json").write_text(json.dumps(earlier))
-    study.main(Path("finished.json"), Path(), ["stack"])
-    page = regenerate("<!-- finished table -->\n<!-- end -->", Path())
-    for row in ("dense | 0.0 |", "earlier | 7.0 | 2 |", "later | 50.0 |"):
-        assert f"| stack | {row}" in page
+    study.main(Path("finished.json"), Path(), ["stack"], [], seeds=2)
+    page = regenerate("<!-- finished stack -->\n<!-- end -->", Path())
+    for row in ("dense | 1 | 0.0 |", "earlier | 2 | 16.0 ± 12.7 |", "later | 2 | 50.0 ± 0.0 |"):
+        assert f"| {row}" in page

@@ -18,6 +18,7 @@ from pdp_lightning import PDP, PDPCallback
 from pdp_lightning._flips import recorder
 from pdp_lightning._flips.record import Record
 from tests.contract.test_custom_layers import MAPS, Custom
+from tests.hosts.test_refit import pruned as refitted
 from tests.support.loops import fabric_loop
 from tests.support.scripts import HOSTS, Script
 from tests.support.training import METHODS, Net, Recorder, adamw, fit, loader, mlp, on, timed
@@ -223,6 +224,9 @@ def main(kind, accelerator):
     if kind == "ddp":
         results |= other_hosts(accelerator)
         results |= {(host, "limits"): uneven_ranks(host) for host in HOSTS}
+        results |= {
+            (x, "refit"): whole(refitted(x, ranks=2)) for x in ("lightning", "hugging_face")
+        }
     else:
         results["footprint"] = footprint(options())
         try:

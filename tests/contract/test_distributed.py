@@ -8,6 +8,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from pdp_lightning import PDPCallback, has_pattern
 from tests.contract import ranks
 from tests.contract.test_lora import fit_lora
+from tests.hosts.test_refit import assert_good, wide
 from tests.support.loops import fabric_loop
 from tests.support.processes import run_apart
 from tests.support.scripts import HOSTS
@@ -46,7 +47,11 @@ def test_two_ranks_equal_one_process(kind, accelerator, subtests):
     for case in ranks.cases(kind):
         with subtests.test(case):
             check_case(case, first, second, ranks.run(case, accelerator=accelerator))
-    for check in [one_file, unusual_model, *{"ddp": [other_hosts, limits], "fsdp": [shards]}[kind]]:
+    for check in [
+        one_file,
+        unusual_model,
+        *{"ddp": [other_hosts, limits, refit], "fsdp": [shards]}[kind],
+    ]:
         with subtests.test(check.__name__):
             check(first, second, accelerator)
 
@@ -84,6 +89,13 @@ def other_hosts(first, second, accelerator):
     assert_same(first["fabric"], fabric_loop(Fabric(accelerator=accelerator, devices=1)), 1e-6)
     assert_same(first["fabric, resumed"], first["fabric"])
     assert (zeros(first["pytorch_lightning"]), zeros(first["hugging face"])) == (720, 1869)
+
+
+def refit(first, second, accelerator):
+    for host in ("lightning", "hugging_face"):
+        assert_same(first[host, "refit"], second[host, "refit"])
+        (net := wide()).load_state_dict(first[host, "refit"])
+        assert_good(net)
 
 
 def limits(first, second, accelerator):
