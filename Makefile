@@ -27,14 +27,16 @@ RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minil
 	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns tuning-speed \
 	tau-fashion-mnist tau-shakespeare unchanged-minilm
 results: $(VENV)/installed
-	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out experiments/published $(ARGS) || exit; done
+	$(BIN)/python -m pdp_lightning.experiments.studies.archive unpack experiments/published build/published
+	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out build/published $(ARGS) || exit; done
+	$(BIN)/python -m pdp_lightning.experiments.studies.archive pack experiments/published build/published
 	$(MAKE) tables
 
 stops: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.stops experiments/published/stops.json $(ARGS)
 	$(MAKE) tables
 
-# Goes on where it stopped. ARGS names the data folder, and perhaps some of the models.
+# Goes on where it stopped. ARGS names the data folder, and perhaps --models, --ways or --seeds.
 finished: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.finished experiments/published/finished.json $(ARGS)
 	$(MAKE) tables

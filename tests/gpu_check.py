@@ -31,7 +31,8 @@ from tests.patterns.networks import even
 from tests.support.training import METHODS, Net, fit, loader, snapshot
 
 ROOT = Path(__file__).parents[1]
-CONTRACT = ["compress/test_compress", "contract/test_lora", "test_trained_models"]
+CONTRACT = ["compress/test_curvature", "compress/test_compress"]
+CONTRACT += ["contract/test_lora", "test_trained_models"]
 CONTRACT += [f"contract/test_{name}" for name in ("precision", "checkpoints", "resume", "weights")]
 CONTRACT += ["contract/test_onlookers"]
 CONTRACT_SECONDS = 240
@@ -87,13 +88,30 @@ def speed_up(device):
     tiny = {"hidden_size": 24, "intermediate_size": 48, "vocab_size": 100, "num_hidden_layers": 3}
     model = BertModel(BertConfig(**tiny if device == "cpu" else {})).to(device)
     tokens = torch.randint(100, (2, 8) if device == "cpu" else (32, 128), device=device)
-    method = PDP(macs=0.4, pattern="channel") if device == "cpu" else PDP(speedup=2.5)
+    method = (
+        PDP(macs=0.4, pattern="channel", allocation="uniform")
+        if device == "cpu"
+        else PDP(speedup=2.5)
+    )
     small = compress(model, [tokens], method, steps=4, progress=False)
     depth = small.config.num_hidden_layers
     if device == "cpu":  # No check here reads a clock.
         return depth < 3, f"{depth} of 3 layers are left"
     found = measure_speedup(model, small, tokens)
     return found >= 0.9 * 2.5, f"{found:.2f} times as fast, with {depth} of 12 layers"
+
+
+def stages(device):
+    """Choosing by curvature, refitting and distilling, in float64."""
+
+    def run(place):
+        model = Net(even).double().to(place)
+        batches = [inputs for inputs, _ in loader(dtype=torch.float64)]
+        small = compress(model, batches, PDP(macs=0.5, pattern="channel"), steps=8, progress=False)
+        return small.cpu()(batches[0])
+
+    difference = (run(device) - run("cpu")).abs().max().item()
+    return difference < 1e-6, f"outputs differ by at most {difference:.0e}"
 
 
 class Tally:
@@ -203,6 +221,7 @@ CHECKS = {
         for pattern in ("2:4", "4x4", "channel")
     },
     "statistics in float16": coarse_statistics,
+    "the stages of compress agree with the CPU": stages,
     "BERT under speedup=2.5": speed_up,
     "the core of the contract suite": contract,
     "a PDP step of GPT-2, 8 by 1,024 tokens": partial(step_cost, build=gpt2),

@@ -37,8 +37,8 @@ class WithData(Net):
         return loader(1)
 
 
-def test_the_readmes_first_example_runs_as_pasted_and_prints_what_it_shows(capsys):
-    exec(examples(PAGES[0])[0], {"__name__": __name__})
+def test_the_readme_runs_as_pasted_and_prints_what_it_shows(capsys):
+    exec("\n".join(examples(PAGES[0])), {"__name__": __name__})
     [shown] = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(encoding="utf-8"), re.DOTALL)
     printed = re.sub(r"\s+", " ", capsys.readouterr().out)
     # How the layers share the zeros depends on the processor's rounding.
@@ -47,10 +47,10 @@ def test_the_readmes_first_example_runs_as_pasted_and_prints_what_it_shows(capsy
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if examples(p) and p.stem != "tutorial"], ids=lambda page: page.name
+    "page", [p for p in PAGES[1:] if examples(p) and p.stem != "tutorial"], ids=lambda p: p.name
 )
 def test_examples(page):
-    for example in examples(page)[page == PAGES[0] :]:
+    for example in examples(page):
         names = {"__name__": __name__, "L": L, "torch": torch, "nn": nn, "PDPCallback": PDPCallback}
         names |= {"MyModule": WithData, "model": WithData()}
         exec(example, names)

@@ -113,7 +113,7 @@ USES = st.builds(
 @example(Use(rhythm=(0, 2), steps=1))
 def test_the_default_score_is_never_much_worse_than_the_papers(use):
     ours, papers = use.worst_accuracies()
-    assert ours > papers - 0.06
+    assert ours > papers - 0.06  # test_quality.py shows that it is better.
 
 
 def test_the_lookahead_follows_clipped_steps():

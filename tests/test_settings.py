@@ -51,6 +51,7 @@ def test_a_run_from_before_the_scores_keeps_its_own_through_further_checkpoints(
         "score": "magnitude",
         "macs": None,
         "speedup": None,
+        "refit": False,
     }
     assert_same(fit(PDPCallback(0.8), ckpt_path="step=24.ckpt"), resumed)
     with pytest.raises(ValueError, match="score was 'magnitude', is now 'lookahead'"):

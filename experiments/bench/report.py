@@ -153,7 +153,7 @@ class Bench:
     def sparse(self) -> Table:
         rows = []
         for title, model, example in unstructured(self.sparsity):
-            calls = [partial(own, example) for own in (model, to_sparse_cpu(model, example))]
+            calls = [partial(form, example) for form in (model, to_sparse_cpu(model, example))]
             dense, fast = least_seconds(calls, patience=self.rounds or 3)
             rows.append([title, _ms(dense), _ms(fast), f"{dense / fast:.1f}"])
         headers = ["model", "dense ms", "sparse ms", "speed-up"]
@@ -161,7 +161,9 @@ class Bench:
 
     @torch.inference_mode()
     def _latencies(self, models: Sequence[torch.nn.Module], images: torch.Tensor) -> Array:
-        calls = [partial(lambda own: own(images).logits.sum().item(), model) for model in models]
+        calls = [
+            partial(lambda network: network(images).logits.sum().item(), model) for model in models
+        ]
         return timed_rounds(calls, patience=0, least=self.rounds or 21)
 
 

@@ -139,7 +139,7 @@ class _TurnTaker(Profiler):
             if self._device == "cuda":
                 torch.cuda.synchronize()
             seconds = time.perf_counter() - self._turn_start, self._in_callbacks
-            whole, part = (own / self._steps for own in seconds)
+            whole, part = (total / self._steps for total in seconds)
             self._connection.send(Turn(whole, part, _peak_bytes(self._device)))
         self._connection.recv()
         self._in_callbacks, self._turn_start = 0.0, time.perf_counter()

@@ -34,8 +34,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         commands.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
     try:
-        own = argparse.ArgumentParser(prog=f"pdp {command}", description=COMMANDS[command])
-        import_module(f"{__name__}.{command}").run(own, arguments[1:])
+        subparser = argparse.ArgumentParser(prog=f"pdp {command}", description=COMMANDS[command])
+        import_module(f"{__name__}.{command}").run(subparser, arguments[1:])
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] not in _OPTIONAL.split():
             raise

@@ -49,14 +49,14 @@ class Factory:
         """A task's arguments, with whole numbers where it asks for them."""
         parameters, typed = inspect.signature(self.build).parameters, dict(arguments)
         for name in arguments.keys() & parameters.keys() - {"seed"}:
-            flag, value, own = f"--task-args.{name}", typed[name], parameters[name]
-            counts = own.annotation in (int, "int")
-            counts |= own.annotation is own.empty and type(own.default) is int
+            flag, value, parameter = f"--task-args.{name}", typed[name], parameters[name]
+            counts = parameter.annotation in (int, "int")
+            counts |= parameter.annotation is parameter.empty and type(parameter.default) is int
             if counts and self.bundled:
                 typed[name] = whole(flag, value, least=int(name != "workers"))
             elif counts and isinstance(value, float) and value.is_integer():
                 typed[name] = int(value)
-            elif self.bundled and own.annotation == "float" and not _is_amount(value):
+            elif self.bundled and parameter.annotation == "float" and not _is_amount(value):
                 raise SetupError(f"{flag} must be a number, 0 or more, not {value!r}.")
         return typed
 

@@ -36,28 +36,33 @@ def find_limits(
     lowest = dense.merit() - (recipe.max_drop or 0) / Summary(dense.results(), "validation").scale
     bounds = {label: [-1, len(LADDER)] for label in recipe.methods if label != DENSE}
     attempts = [dense]
-    while rungs := {label: sum(own) // 2 for label, own in bounds.items() if own[1] - own[0] > 1}:
+    while rungs := {
+        label: sum(ends) // 2 for label, ends in bounds.items() if ends[1] - ends[0] > 1
+    }:
         news = {label: attempt(label, LADDER[rung]) for label, rung in rungs.items()}
-        train([trial for own in news.values() for trial in own.trials])
-        for label, own in news.items():
-            fails = own.merit() < lowest or any(run.misses_target for run in own.results())
+        train([trial for attempt in news.values() for trial in attempt.trials])
+        for label, new in news.items():
+            fails = new.merit() < lowest or any(run.misses_target for run in new.results())
             bounds[label][fails] = rungs[label]
         attempts += news.values()
     limits = {DENSE: 0.0} | {label: LADDER[low] for label, (low, _) in bounds.items() if low >= 0}
-    tried = [own.tried(limits.get(own.trials[0].label) == own.trials[0].target) for own in attempts]
+    tried = [
+        attempt.tried(limits.get(attempt.trials[0].label) == attempt.trials[0].target)
+        for attempt in attempts
+    ]
     return [Trial(recipe, *limit, seed) for seed in recipe.seeds for limit in limits.items()], tried
 
 
 def limits_table(recipe: Recipe, summary: Summary, tried: Sequence[Tried]) -> Table:
     cells, first = summary.cells(), summary.results[0]
-    searched = {own.label: own.validation or 0 for own in tried if own.chosen}
+    searched = {row.label: row.validation or 0 for row in tried if row.chosen}
     fresh = {
         label: fmean(x.score(summary.split) for x in runs) for (_, label), runs in cells.items()
     }
     rows = []
     for target, label in sorted(cells, reverse=True):
         if target and DENSE in fresh:
-            drops = [first.sign * (own[DENSE] - own[label]) for own in (searched, fresh)]
+            drops = [first.sign * (scores[DENSE] - scores[label]) for scores in (searched, fresh)]
             holds = summary.scale * drops[1] <= (recipe.max_drop or 0)
             figures = f"{100 * target:g}", *map(summary.number, drops)
             rows.append([summary.name(label), *figures, "holds" if holds else "too large"])

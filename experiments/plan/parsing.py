@@ -75,7 +75,9 @@ def _listed(name: str, given: Any) -> list[Any]:
     values = given if isinstance(given, list) else [given]
     if name == "methods":  # Only the recipe knows whether a comma is part of a label.
         return values
-    return [item for own in values for item in (items(own) if isinstance(own, str) else [own])]
+    return [
+        item for value in values for item in (items(value) if isinstance(value, str) else [value])
+    ]
 
 
 def _bundled() -> list[str]:

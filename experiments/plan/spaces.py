@@ -29,11 +29,11 @@ Space = dict[str, list[Any] | Range]
 def read_spaces(label: str, entry: Any) -> list[Space]:
     """One mapping, or a list of them that are tried one after the other."""
     entries = entry if isinstance(entry, list) else [entry]
-    if not entries or not all(isinstance(own, Mapping) for own in entries):
+    if not entries or not all(isinstance(entry, Mapping) for entry in entries):
         raise SetupError(f"tune.{label} needs arguments with values, such as {{ramp: [0.3, 0.5]}}.")
     spaces = [
-        {name: _values(f"tune.{label}.{name}", given) for name, given in flattened(own).items()}
-        for own in entries
+        {name: _values(f"tune.{label}.{name}", given) for name, given in flattened(entry).items()}
+        for entry in entries
     ]
     if len(spaces) > 1 and any(map(has_range, spaces)):
         raise SetupError(f"tune.{label} is a list, which takes no range. Write one mapping.")

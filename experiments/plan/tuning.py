@@ -63,9 +63,9 @@ class Search:
     def best(self) -> Attempt | None:
         """Missing the target would be an easy way to win, so such a trial comes last."""
         ranked = [
-            (not any(run.misses_target for run in own.results()), own.merit(), -place)
-            for place, own in enumerate(self.attempts)
-            if own.results()
+            (not any(run.misses_target for run in attempt.results()), attempt.merit(), -place)
+            for place, attempt in enumerate(self.attempts)
+            if attempt.results()
         ]
         return self.attempts[-max(ranked)[2]] if ranked else None
 
@@ -99,7 +99,7 @@ def tune(
     """The same runs with each method's best settings. One with no finished trial drops out."""
     searches = {(t.label, t.target): Search(t) for t in trials if t.label in t.recipe.tune}
     rounds = [search.rounds() for search in searches.values()]
-    while waiting := [trial for own in rounds for trial in next(own, [])]:
+    while waiting := [trial for search_rounds in rounds for trial in next(search_rounds, [])]:
         train(waiting)
     best = {key: search.best() for key, search in searches.items()}
     chosen = [

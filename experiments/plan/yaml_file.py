@@ -30,7 +30,9 @@ def _check_nodes(root: yaml.Node | None) -> None:
         if isinstance(node, yaml.CollectionNode):
             _check_depth(depth)
             is_mapping = isinstance(node, yaml.MappingNode)
-            nodes += [(x, depth + 1) for own in node.value for x in (own if is_mapping else [own])]
+            nodes += [
+                (x, depth + 1) for entry in node.value for x in (entry if is_mapping else [entry])
+            ]
             if is_mapping:
                 _check_keys([key for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
         if len(nodes) > MOST_VALUES:

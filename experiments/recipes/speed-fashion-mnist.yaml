@@ -1,5 +1,4 @@
 task: fashion-mnist
 speedup: [2]
-methods: [dense, pdp, pdp@tuned, smaller, torch-pruning]
-method_args:
-  pdp@tuned: {warmup: 0.25, ramp: 0.05, anneal: 0.03, score: magnitude}  # The best of tuning-speed.
+seeds: [10, 11, 12]  # No default was chosen on these.
+methods: [dense, pdp, smaller, torch-pruning]

@@ -2,8 +2,8 @@
 task: minilm
 speedup: [3.2]
 int8: true
-methods: [pdp, pdp@uneven, smaller, torch-pruning]
+methods: [pdp, pdp@soft, smaller, torch-pruning]
 method_args:
-  pdp@uneven: {allocation: global}
+  pdp@soft: {refit: false, allocation: global}
   smaller: {round_to: 16}
   torch-pruning: {round_to: 16}

@@ -37,7 +37,9 @@ def report_page(findings: Findings) -> bytes:
     room = DATA_BYTES - len(_encode(data))
     # Curves for as many runs as fit into half the room, then details for as many as fit.
     runs: list[dict[str, Any]] = []
-    colours = label_colours(own for summary in findings.comparisons for own in summary.results)
+    colours = label_colours(
+        result for summary in findings.comparisons for result in summary.results
+    )
     for run in findings.runs:
         size = len(_encode(overview := _overview(run, colours)))
         if runs and room - size < DATA_BYTES / 2:

@@ -65,7 +65,7 @@ def figures(summary: Summary, runs: Sequence[Run]) -> dict[str, Chart]:
             for label, chart in regrown.items()
         ]
         title = f"Weights regrown at {summary.at(first.target)}"
-        empty = "" if any(own.y.any() for own in series) else regrown[first.label].empty
+        empty = "" if any(line.y.any() for line in series) else regrown[first.label].empty
         charts["regrowth"] = replace(
             regrown[first.label], title=title, series=series, phases=[], empty=empty
         )
@@ -74,9 +74,9 @@ def figures(summary: Summary, runs: Sequence[Run]) -> dict[str, Chart]:
 
 def label_colours(results: Iterable[Result]) -> dict[str, str]:
     """A method's own colour goes to its plain name, or else to its first variant."""
-    methods = {own.label: own.config["method"]["name"] for own in results}
+    methods = {result.label: result.config["method"]["name"] for result in results}
     labels = sorted(methods, key=lambda label: label != methods[label])
-    return dict(zip(labels, distinct([colour_of(methods[own]) for own in labels]), strict=True))
+    return dict(zip(labels, distinct([colour_of(methods[label]) for label in labels]), strict=True))
 
 
 def _charts(summary: Summary) -> dict[str, Chart]:
@@ -107,7 +107,7 @@ def _charts(summary: Summary) -> dict[str, Chart]:
         f"Score at {summary.at(targets[0])}" if len(targets) == 1 else "Score against the target"
     )
     x_label = AXES[summary.goal] if len(targets) > 1 else ""
-    none = "" if any(own.y[0] > 0 for own in extras) else "No method is known to add a parameter."
+    none = "" if any(line.y[0] > 0 for line in extras) else "No method is known to add a parameter."
     return {
         "score": Chart(title, x_label, summary.metric, scores, note=note),
         "time": Chart("Training time", "", "seconds", times, note="Wall clock, the median run."),

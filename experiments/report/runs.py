@@ -46,18 +46,22 @@ def search(places: Sequence[Path], split: str) -> Findings:
                 unreadable.append(str(error))
         return found
 
-    results = {path.stem: own for path, own in load(_RESULT_RECORD_FILES, Result.load).items()}
+    results = {
+        path.stem: result for path, result in load(_RESULT_RECORD_FILES, Result.load).items()
+    }
     sweeps: list[Sweep] = list(load(sweep_file.FILES, Sweep.load).values())
     records: dict[Path, Record] = load(RECORD_FILES, Record.load)
 
     comparisons = []
     for sweep in reversed(sweeps):
-        own = [replace(results[run], label=label) for label, run in sweep.runs if run in results]
-        comparisons += [Summary(own, split, sweep)] if own else []
+        labelled = [
+            replace(results[run], label=label) for label, run in sweep.runs if run in results
+        ]
+        comparisons += [Summary(labelled, split, sweep)] if labelled else []
     reported = {run for sweep in sweeps for _, run in sweep.runs}
-    only_tried = {run for sweep in sweeps for own in sweep.tried for run in own.runs} - reported
+    only_tried = {run for sweep in sweeps for row in sweep.tried for run in row.runs} - reported
     # A sweep's runs may also belong to a plain comparison, which would be incomplete without them.
-    for group in _alike({run: own for run, own in results.items() if run not in only_tried}):
+    for group in _alike({run: result for run, result in results.items() if run not in only_tried}):
         if group.keys() - reported:
             comparisons.append(Summary(_told_apart(group.values()), split))
 
@@ -96,10 +100,10 @@ def in_order(runs: Iterable[Run]) -> list[Run]:
 def _differences(settings: Sequence[Mapping[str, Any]]) -> list[str]:
     """For each, the first few settings that it takes to tell all apart."""
     notes = [""] * len(settings)
-    for name in dict.fromkeys(name for own in settings for name in own):
+    for name in dict.fromkeys(name for config in settings for name in config):
         longer = [
-            f"{note}, {name}={own.get(name)}".removeprefix(", ")
-            for note, own in zip(notes, settings, strict=True)
+            f"{note}, {name}={config.get(name)}".removeprefix(", ")
+            for note, config in zip(notes, settings, strict=True)
         ]
         notes = longer if len(set(longer)) > len(set(notes)) else notes
     return notes
@@ -120,20 +124,24 @@ def _alike(results: dict[str, Result]) -> list[dict[str, Result]]:
     return [
         {run: result for run, result in group.items() if not result.target or result.goal == goal}
         for group in groups.values()
-        for goal in sorted({own.goal for own in group.values() if own.target} or ["sparsity"])
+        for goal in sorted(
+            {result.goal for result in group.values() if result.target} or ["sparsity"]
+        )
     ]
 
 
 def _told_apart(results: Iterable[Result]) -> list[Result]:
     """A label that different commands used for different arguments says which those are."""
     cells = defaultdict(list)
-    for result in sorted(results, key=lambda own: (_rank(own.config["method"]["name"]), own.label)):
+    for result in sorted(
+        results, key=lambda result: (_rank(result.config["method"]["name"]), result.label)
+    ):
         cells[result.label, result.target].append(result)  # Defaults may follow the target.
     labelled = []
     for alike in cells.values():
-        methods = [own.config["method"] for own in alike]
+        methods = [result.config["method"] for result in alike]
         notes = _differences(
-            [own["args"] | {"seed": None, "source": own["source"]} for own in methods]
+            [method["args"] | {"seed": None, "source": method["source"]} for method in methods]
         )
         labelled += [
             replace(x, label=_noted(x.label, n)) for x, n in zip(alike, notes, strict=True)

@@ -23,8 +23,8 @@ def write_paper(
     narrow = summary.table(without=("of all %", "gap", "flips", "time s"))
     title = f"{summary.metric}. {summary.title}"
     grid = limits or replace(grid_table(summary.grid()), title=title, notes=summary.warnings())
-    for name, own in {"results.tex": narrow, "results-grid.tex": grid}.items():
-        latex = f"% {_MARK} It needs \\usepackage{{booktabs}}.\n{own.latex()}"
+    for name, form in {"results.tex": narrow, "results-grid.tex": grid}.items():
+        latex = f"% {_MARK} It needs \\usepackage{{booktabs}}.\n{form.latex()}"
         replace_ours(out / name, latex.encode())
 
     parts = ["".join(f"- {in_markdown(text)}\n" for text in ([] if limits else verdicts(summary)))]

@@ -38,7 +38,7 @@ class Standings:
     @property
     def leaders(self) -> list[str]:
         """The best, and all that cannot be told from it."""
-        level = {label for label, own in self.differences.items() if own.is_tie}
+        level = {label for label, difference in self.differences.items() if difference.is_tie}
         last = max((place for place, label in enumerate(self.order) if label in level), default=0)
         return self.order[: last + 1]
 
@@ -51,15 +51,17 @@ def rank(methods: Mapping[str, Sequence[Result]], split: str) -> Standings:
         if all(math.isfinite(run.score(split)) for run in runs)
     }
     fair = [label for label in scores if not any(run.misses_target for run in methods[label])]
-    means = {label: np.mean(list(own.values())) for label, own in scores.items()}
+    means = {label: np.mean(list(by_seed.values())) for label, by_seed in scores.items()}
     order = sorted(fair or scores, key=lambda label: -methods[label][0].sign * means[label])
     if not order:
         return Standings([], {})
     best, differences = scores[order[0]], {}
-    paired = {x: [own[n] - best[n] for n in own if n in best] for x, own in scores.items()}
+    paired = {
+        x: [by_seed[n] - best[n] for n in by_seed if n in best] for x, by_seed in scores.items()
+    }
 
     def difference(label: str, pool: list[str]) -> Difference:
-        margin = _margin([scores[own] for own in pool], seeds := len(paired[label]))
+        margin = _margin([scores[name] for name in pool], seeds := len(paired[label]))
         return Difference(seeds, float(np.mean(paired[label])), margin if seeds > 1 else None)
 
     # From the worst up, so that the noise of a method that is far behind does not hide the others.
@@ -74,7 +76,7 @@ def rank(methods: Mapping[str, Sequence[Result]], split: str) -> Standings:
 
 def _margin(pool: list[dict[int, float]], seeds: int) -> float | None:
     """From the noise that is left once each method's and each seed's own level is taken out."""
-    runs = [(method, seed, x) for method, own in enumerate(pool) for seed, x in own.items()]
+    runs = [(method, seed, x) for method, by_seed in enumerate(pool) for seed, x in by_seed.items()]
     methods, own_seeds, scores = map(np.array, zip(*runs, strict=True))
     factors = [x[:, None] == np.unique(x) for x in (methods, own_seeds)]
     # Equal differences on every seed are chance, not certainty. The seeds' levels then stay in.

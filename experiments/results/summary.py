@@ -71,7 +71,7 @@ class Summary:
         methods: dict[float, dict[str, Runs]] = defaultdict(dict)
         for (target, label), runs in self.cells().items():
             methods[target][label] = runs
-        return {target: rank(own, self.split) for target, own in methods.items() if target}
+        return {target: rank(results, self.split) for target, results in methods.items() if target}
 
     def cells(self) -> dict[tuple[float, str], list[Result]]:
         cells = defaultdict(list)
@@ -127,7 +127,7 @@ class Summary:
             }
             return {
                 "method": lambda runs: self.name(runs[0].label),
-                "target": lambda runs: f"{runs[0].target:g}" * bool(runs[0].target),
+                "target": lambda runs: f"{runs[0].target:g}" if runs[0].target else "",
                 "MACs %": marked(macs) if self.goal == "macs" else macs,
                 "speed-up": marked(speedup) if self.goal == "speedup" else speedup,
                 **scores,
@@ -171,15 +171,20 @@ class Summary:
         if not (self.sweep and self.sweep.tried):
             return None
         groups = defaultdict(list)
-        for own in self.sweep.tried:
-            score = "failed" if own.validation is None else self.number(own.validation)
+        for tried in self.sweep.tried:
+            score = "failed" if tried.validation is None else self.number(tried.validation)
             row = [
-                self.name(own.label),
-                f"{on_axis(self.goal, own.target):g}",
-                in_words(own.settings),
+                self.name(tried.label),
+                f"{on_axis(self.goal, tried.target):g}",
+                in_words(tried.settings),
             ]
-            groups[own.target, own.label].append([*row, Bold(score) if own.chosen else score])
-        headers = ["method", "target" + " %" * (self.goal != "speedup"), "arguments", self.metric]
+            groups[tried.target, tried.label].append([*row, Bold(score) if tried.chosen else score])
+        headers = [
+            "method",
+            "target" if self.goal == "speedup" else "target %",
+            "arguments",
+            self.metric,
+        ]
         return Table(headers, list(groups.values()), "Trials on the validation split, best in bold")
 
     def notes(self) -> list[str]:
@@ -220,10 +225,10 @@ class Summary:
         label, standings = runs[0].label, self.standings.get(runs[0].target)
         if not (standings and standings.differences):
             return ""
-        if (own := standings.differences.get(label)) is None:
+        if (difference := standings.differences.get(label)) is None:
             return "best" if label == standings.order[0] else ""
-        margin = "" if own.margin is None else f" ± {self.number(own.margin)}"
-        return f"{'+' * (own.mean > 0)}{self.number(own.mean)}{margin}"
+        margin = "" if difference.margin is None else f" ± {self.number(difference.margin)}"
+        return f"{'+' if difference.mean > 0 else ''}{self.number(difference.mean)}{margin}"
 
 
 def _misses(runs: Runs) -> bool:

@@ -39,12 +39,12 @@ class Sweep:
 
     @property
     def counts(self) -> Counter[tuple[float, str]]:
-        return Counter((own.target, own.label) for own in self.tried)
+        return Counter((row.target, row.label) for row in self.tried)
 
     def edges(self) -> list[tuple[str, str, float]]:
         """Each chosen number that is the lowest or the highest tried. A better may lie beyond."""
         found = []
-        for best in (own for own in self.tried if own.chosen):
+        for best in (row for row in self.tried if row.chosen):
             others = [
                 x.settings for x in self.tried if (x.label, x.target) == (best.label, best.target)
             ]
@@ -65,7 +65,7 @@ class Sweep:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
             check_version(path, content["version"], VERSION)
             runs = [[label, run] for label, run in content["runs"]]
-            return cls(runs, [Tried(**own) for own in content["tried"]])
+            return cls(runs, [Tried(**row) for row in content["tried"]])
         except NewerFormat as error:
             raise SetupError(error) from None
         except (ValueError, KeyError, TypeError) as error:

@@ -24,7 +24,7 @@ def _verdict(summary: Summary, target: float, standings: Standings) -> str:
         return f"{best} is the only method ranked, with {score}."
     if (second := standings.differences.get(others[0])) is None:
         return f"{best} leads with {score}, but shares no seed with {others[0]}."
-    lead = f"{summary.number(abs(second.mean))}{' points' * (summary.scale == 100)}"
+    lead = f"{summary.number(abs(second.mean))}{' points' if summary.scale == 100 else ''}"
     if second.margin is None:
         return (
             f"{best} leads with {score}, {lead} ahead of {others[0]}. One seed cannot tell "
@@ -37,7 +37,9 @@ def _verdict(summary: Summary, target: float, standings: Standings) -> str:
     unsure = [
         label
         for label in others
-        if (own := standings.differences.get(label)) is None or own.margin is None or own.is_tie
+        if (difference := standings.differences.get(label)) is None
+        or difference.margin is None
+        or difference.is_tie
     ]
     if unsure or ahead < 0:
         level = ", ".join(unsure or others[:1])

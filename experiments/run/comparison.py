@@ -72,7 +72,7 @@ def compare(recipe: Recipe) -> bool:
         say(failure, style="red")
     if failed := len(runner.failures):
         planned = len(
-            {*(run for own in tried for run in own.runs), *(trial.id for trial in trials)}
+            {*(run for row in tried for run in row.runs), *(trial.id for trial in trials)}
         )
         say(f"{failed} of {planned} runs failed. The same command retries them.")
     return not failed
@@ -92,9 +92,9 @@ def _announce_best(searches: Sequence[Search]) -> list[Tried]:
     tried = []
     for search in searches:
         plain, best = search.plain, search.best()
-        tried += [own.tried(own is best) for own in search.attempts]
+        tried += [attempt.tried(attempt is best) for attempt in search.attempts]
         if best:
-            at = f" at {target_in_words(plain.recipe.goal, plain.target)}" * bool(plain.target)
+            at = f" at {target_in_words(plain.recipe.goal, plain.target)}" if plain.target else ""
             say(f"{plain.label}{at}, best of {len(search.attempts)}: {in_words(best.settings)}")
     return tried
 

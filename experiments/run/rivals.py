@@ -72,9 +72,9 @@ class TorchPruning(FirstCall):
             round_to=self.round_to,
             ignored_layers=outer if attention else layers[-1:],
             num_heads={
-                layer: own.num_attention_heads
-                for own in attention * heads
-                for layer in (own.query, own.key, own.value)
+                layer: part.num_attention_heads
+                for part in attention * heads
+                for layer in (part.query, part.key, part.value)
             },
             prune_num_heads=True,
             prune_head_dims=False,

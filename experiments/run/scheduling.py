@@ -26,10 +26,10 @@ class Runner:
 
     def train(self, trials: Sequence[Trial], split: str, after_each: Callable[[], None]) -> None:
         distinct = {trial.id: trial for trial in trials if trial.id not in self.failures}
-        for trial in (own for own in distinct.values() if own.is_stale):
+        for trial in (run for run in distinct.values() if run.is_stale):
             kept = trial.result_path.replace(trial.result_path.with_suffix(".stale"))
             say(f"{trial.title} runs again, as its formulas have changed. The old result: {kept}")
-        if not (waiting := [own for own in distinct.values() if not own.result_path.exists()]):
+        if not (waiting := [run for run in distinct.values() if not run.result_path.exists()]):
             return
         self.attempted += len(waiting)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())

@@ -55,7 +55,7 @@ def measure_onnx(
 ) -> tuple[dict[str, Any], Callable[..., Tensor]]:
     """Speed-ups in ONNX Runtime against the dense fp32 file, and a `forward` that runs int8."""
     example = move_data_to_device(example, "cpu")
-    files = [as_onnx(own.cpu().eval(), example) for own in (dense, small)]
+    files = [as_onnx(model.cpu().eval(), example) for model in (dense, small)]
     runners = list(map(onnx_runner, [*files, as_int8(files[1], example)]))
     whole, exact, rounded = least_seconds([partial(x, example) for x in runners], _PATIENCE_SECONDS)
 

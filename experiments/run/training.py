@@ -202,7 +202,7 @@ class Training:
             masked, named = ours.masks(), model.named_parameters()
             weights = [x for name, x in named if plain_name(name) in masked and x.ndim > 1]
         zeros = sum(int((weight == 0).sum()) for weight in weights)
-        size, whole = (sum(x.numel() for x in own) for own in (weights, model.parameters()))
+        size, whole = (sum(x.numel() for x in tensors) for tensors in (weights, model.parameters()))
         return zeros, max(1, size), whole
 
     def _regrown_by_tenth(self) -> list[int] | None:

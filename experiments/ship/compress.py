@@ -43,7 +43,9 @@ class Request:
 
     @property
     def shrinks(self) -> bool:
-        return (self.pattern or "channel" * bool(self.macs or self.speedup)) in ("channel", "head")
+        if self.pattern:
+            return self.pattern in ("channel", "head")
+        return bool(self.macs or self.speedup)
 
     def build_method(self) -> Any:
         goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
@@ -122,7 +124,8 @@ def _int8_rival(dense: Any, example: Batch, is_needed: bool) -> dict[str, Form]:
 
 
 def _closing(request: Request, dense: Any) -> str:
-    place = f"Timed on {dense.device.type}" + ", and ONNX on the CPU" * (dense.device.type != "cpu")
+    device = dense.device.type
+    place = "Timed on cpu" if device == "cpu" else f"Timed on {device}, and ONNX on the CPU"
     if request.shrinks:
         return f"{place}."
     return (

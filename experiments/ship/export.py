@@ -76,7 +76,7 @@ def _from_model(
             content = files.encode_sparse(small.state_dict())
         else:
             content = files.as_program(small, example)
-        say(_latencies([partial(call, own, example) for own in (model, small)], "torch"))
+        say(_latencies([partial(call, form, example) for form in (model, small)], "torch"))
         return content
     exact = files.as_onnx(small, example)
     content = files.as_int8(exact, example) if int8 else exact

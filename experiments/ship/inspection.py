@@ -21,8 +21,8 @@ def inspect(checkpoint: Path) -> None:
     with as_setup_error():
         saved = Saved.read(checkpoint)
     console = plain_console()
-    own = None if saved.pattern == "head" else saved.pattern  # Heads show as channels.
-    patterns = list(dict.fromkeys(filter(None, [own, *_COMMON_PATTERNS])))
+    asked = None if saved.pattern == "head" else saved.pattern  # Heads show as channels.
+    patterns = list(dict.fromkeys(filter(None, [asked, *_COMMON_PATTERNS])))
     numbers = (Column(header, justify="right") for header in ("weights", "sparsity"))
     table = Table(Column("layer", overflow="fold"), "shape", *numbers, "patterns", box=box.SIMPLE)
     matrices = saved.matrices()

@@ -67,8 +67,13 @@ def compare(dense: Any, forms: Mapping[str, Form], batches: Sequence[Batch]) -> 
     seconds = least_seconds(calls, _SECONDS_OF_TIMING)
     title, agreement = _AGREEMENT[has_logits, wanted.ndim > 1]
     cells = [
-        [name, agreement(rows[name], wanted), f"{form.size / 1e6:,.1f}", f"{seconds[0] / own:.2f}"]
-        for (name, form), own in zip(forms.items(), seconds, strict=True)
+        [
+            name,
+            agreement(rows[name], wanted),
+            f"{form.size / 1e6:,.1f}",
+            f"{seconds[0] / taken:.2f}",
+        ]
+        for (name, form), taken in zip(forms.items(), seconds, strict=True)
     ]
     return Table(["model", title, "MB", "speed-up"], [cells])
 

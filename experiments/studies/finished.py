@@ -18,7 +18,7 @@ from pdp_lightning.experiments.studies.finished_ways import Case, Figures, Way
 from pdp_lightning.export import call, least_seconds
 from pdp_lightning.files import write_atomically
 
-CASES: dict[str, Callable[[Path], Case]] = finished_texts.CASES | finished_images.CASES
+CASES: dict[str, Callable[[Path], Case]] = {**finished_texts.CASES, **finished_images.CASES}
 
 
 def outcome(case: Case, way: Way, seed: int) -> Figures:

@@ -78,7 +78,7 @@ def _photos(data: Path, split: str, count: int, side: int) -> tuple[Tensor, Tens
     files = [(file, label) for label, x in enumerate(folders) for file in sorted(x.iterdir())]
     files = [files[n] for n in np.random.default_rng(0).permutation(len(files))[:count]]
     images = [ImageOps.fit(Image.open(file).convert("RGB"), (side, side)) for file, _ in files]
-    pixels = torch.from_numpy(np.stack(images)).movedim(-1, 1).contiguous() / 255
+    pixels = torch.from_numpy(np.array(images)).movedim(-1, 1).contiguous() / 255
     return pixels.sub_(_MEAN).div_(_SPREAD), torch.tensor([label for _, label in files])
 
 

@@ -71,7 +71,7 @@ def distilbert(data: Path) -> Case:
         model = pretrained(hf.AutoModelForSequenceClassification, name)
         return _fine_tuned(model, [(x, labels[rows[id(x)]]) for x in batches], PDP(speedup=8))
 
-    ways = {
+    ways: dict[str, Way] = {
         "int8 alone": int8,
         "`pdp compress --speedup 2`": by_the_command,
         "`speedup=4`": compressed(PDP(speedup=4)),

@@ -15,6 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -22,10 +23,10 @@ import numpy as np
 from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.recipe import Recipe
 from pdp_lightning.experiments.plan.spaces import in_words
-from pdp_lightning.experiments.plan.trials import Trial, collect, expand
-from pdp_lightning.experiments.plan.tuning import tune
+from pdp_lightning.experiments.plan.trials import collect, expand
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.tables import Table, grid_table
+from pdp_lightning.experiments.studies.archive import all_runs, unpack
 
 _BLOCK = re.compile(r"(<!-- (\w+) ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 Study = tuple[Recipe, Summary]
@@ -40,20 +41,15 @@ def regenerate(page: str, folder: Path) -> str:
             found = json.loads(path.read_text("utf-8"))
             found = found if block[3] == "table" else {x: found[x] for x in block[3].split()}
             return f"{block[1]}{show(found)}{block[4]}"
-        recipes = [parse_recipe(["--recipe", n, "--out", str(folder)]) for n in block[3].split()]
+        recipes = [parse_recipe(["--recipe", n, "--out", out]) for n in block[3].split()]
         studies = [(recipe, Summary(collect(all_runs(recipe)), recipe.split)) for recipe in recipes]
         if not all(summary.results for _, summary in studies):
             return f"{block[1]}Not run yet.\n{block[4]}"
         return f"{block[1]}{_KINDS[block[2]](*studies)}{block[4]}"
 
-    return _BLOCK.sub(table, page)
-
-
-def all_runs(recipe: Recipe) -> list[Trial]:
-    """With a method's trials in place of its runs, if it is tuned."""
-    tried: list[Trial] = []
-    tune(trials := expand(recipe), tried.extend)
-    return [trial for trial in trials if trial.label not in recipe.tune] + tried
+    with TemporaryDirectory() as out:
+        unpack(folder, Path(out))
+        return _BLOCK.sub(table, page)
 
 
 def _details(study: Study) -> str:
@@ -67,8 +63,8 @@ def _headline(*studies: Study) -> str:
     columns: dict[str, dict[str, str]] = {}
     for recipe, summary in studies:
         shown = [result for result in summary.results if result.label in _HEADLINE]
-        own = Summary(shown, summary.split, names={"pdp@published": "PDP as published"})
-        columns |= {f"{_MODELS[recipe.task]} at {at}": cells for at, cells in own.grid().items()}
+        ranked = Summary(shown, summary.split, names={"pdp@published": "PDP as published"})
+        columns |= {f"{_MODELS[recipe.task]} at {at}": cells for at, cells in ranked.grid().items()}
     return grid_table(columns).markdown()
 
 
@@ -190,7 +186,9 @@ def _spread(values: Sequence[float], factor: float, digits: int) -> str:
 
 def _missing(study: Study) -> str:
     planned, done = len(expand(study[0])), len(study[1].results)
-    return f"\n{planned - done} of its {planned} runs have not been run.\n" * (done < planned)
+    return (
+        f"\n{planned - done} of its {planned} runs have not been run.\n" if done < planned else ""
+    )
 
 
 def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

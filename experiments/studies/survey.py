@@ -89,7 +89,7 @@ def survey(model: nn.Module, example: Any) -> dict[str, float]:
     groups, (costs, dense, _) = {masked[0][0] for _, masked, *_ in shape["groups"]}, shape["costs"]
     reached = [macs for macs, _, sides, _ in costs if any(x.keys() & groups for x in sides)]
     with torch.no_grad():
-        outputs = [next(tensors_in(call(own.eval(), example))) for own in (model, small)]
+        outputs = [next(tensors_in(call(form.eval(), example))) for form in (model, small)]
     return {
         "prunable": sum(reached) / dense,
         "seconds": seconds,

@@ -51,12 +51,12 @@ def imagenet(
     train, val = (
         _Images(
             folder,
-            np.array([os.fsencode(path.relative_to(folder)) for path in own]),
-            np.array([classes[path.parent.name] for path in own]),
+            np.array([os.fsencode(path.relative_to(folder)) for path in files]),
+            np.array([classes[path.parent.name] for path in files]),
             side,
             augment=split == "train",
         )
-        for split, own in paths.items()
+        for split, files in paths.items()
     )
     optimization = Optimization("sgd", lr, weight_decay, rise=0.05)
     return Task(

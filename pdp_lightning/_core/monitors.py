@@ -46,19 +46,24 @@ class Plateau:
     @classmethod
     def among(cls, schedulers: Iterable[Any]) -> list[Plateau]:
         names = "best", "mode", "num_bad_epochs", "patience"
-        return [cls(own) for own in schedulers if all(hasattr(own, name) for name in names)]
+        return [cls(x) for x in schedulers if all(hasattr(x, name) for name in names)]
 
     def has_stalled(self) -> bool:
-        own = self.scheduler
-        if not own.patience:  # It acts at once, and its count is back at zero.
-            return self._current_rates(own) < self._rates
-        return is_half_used(own.num_bad_epochs, own.patience + 1)
+        scheduler = self.scheduler
+        if not scheduler.patience:  # It acts at once, and its count is back at zero.
+            return self._current_rates(scheduler) < self._rates
+        return is_half_used(scheduler.num_bad_epochs, scheduler.patience + 1)
 
     def hold(self) -> None:
-        own = self.scheduler
-        own.best, own.num_bad_epochs = math.inf if own.mode == "min" else -math.inf, 0
-        if hasattr(own, "num_good_epochs"):  # Or every score would count towards a higher rate.
-            own.num_good_epochs = -1
+        scheduler = self.scheduler
+        scheduler.best, scheduler.num_bad_epochs = (
+            math.inf if scheduler.mode == "min" else -math.inf,
+            0,
+        )
+        if hasattr(
+            scheduler, "num_good_epochs"
+        ):  # Or every score would count towards a higher rate.
+            scheduler.num_good_epochs = -1
 
     @staticmethod
     def _current_rates(scheduler: Any) -> list[float]:

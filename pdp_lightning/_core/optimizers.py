@@ -50,7 +50,7 @@ def repeated_closure(optimizer: Optimizer) -> ValueError:
 
 
 def highest_rate(optimizers: Sequence[Optimizer]) -> float:
-    return max(float(group.get("lr") or 0) for own in optimizers for group in own.param_groups)
+    return max(float(group.get("lr") or 0) for x in optimizers for group in x.param_groups)
 
 
 def has_overflowed(optimizer: Optimizer, shards: Shards) -> bool:

@@ -104,12 +104,12 @@ class _Fitter:
         if moments.is_empty:
             return
         slopes, intercept = moments.solve()
-        weight = site.view(self._own(site.name))
+        weight = site.view(self._writable(site.name))
         weight += slopes.view(weight.shape).to(weight)
         if intercept.any():
-            self._own(site.bias).add_(intercept.to(weight))
+            self._writable(site.bias).add_(intercept.to(weight))
 
-    def _own(self, name: str) -> Tensor:
+    def _writable(self, name: str) -> Tensor:
         """The copy shares its weights with the user's model, until it writes to them."""
         if name not in self._changed:
             self._changed.add(name)

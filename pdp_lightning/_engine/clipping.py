@@ -31,7 +31,7 @@ class ClipMeter:
         grads = [param.grad for param in params if param.grad is not None]
         rows = [local(grad) for grad in grads[:: -(-len(grads) // _LAYERS) or 1]]
         # Views, as clipping writes in place, and `zero_grad` may come before `read`.
-        views = [own[: -(-_ENTRIES * len(own) // max(own.numel(), 1))] for own in rows]
+        views = [part[: -(-_ENTRIES * len(part) // max(part.numel(), 1))] for part in rows]
         self._watched = views, self._norm(views, size) / scale, size
 
     def read(self) -> None:

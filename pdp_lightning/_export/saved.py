@@ -61,14 +61,16 @@ class Saved:
     @staticmethod
     def safetensors_at(path: Path) -> list[Path]:
         paths = sorted(path.iterdir()) if path.is_dir() else [path]
-        return [own for own in paths if own.is_file() and own.suffix.lower() == ".safetensors"]
+        return [file for file in paths if file.is_file() and file.suffix.lower() == ".safetensors"]
 
     def arguments_for(self, factory: Callable[..., Any]) -> dict[str, Any]:
         """The saved hyperparameters, as `load_from_checkpoint` would pass them."""
         saved = dict(self.checkpoint.get("hyper_parameters", {}))
         saved.pop("_instantiator", None)  # LightningCLI's, which names code to run.
         parameters = inspect.signature(factory).parameters
-        named = {n for n, own in parameters.items() if own.kind is not own.VAR_KEYWORD}
+        named = {
+            n for n, parameter in parameters.items() if parameter.kind is not parameter.VAR_KEYWORD
+        }
         if (bundle := self.checkpoint.get("hparams_name")) in named:
             saved = {bundle: saved}
         return {n: x for n, x in saved.items() if n in named or len(named) < len(parameters)}
@@ -76,9 +78,9 @@ class Saved:
     def load_into(self, model: nn.Module) -> nn.Module:
         """With the hooks that `load_from_checkpoint` calls."""
         if self.checkpoint and hasattr(model, "on_load_checkpoint"):
-            own: Any = model
-            own.configure_model()
-            own.on_load_checkpoint(self.checkpoint | {"state_dict": self.weights})
+            untyped: Any = model
+            untyped.configure_model()
+            untyped.on_load_checkpoint(self.checkpoint | {"state_dict": self.weights})
         return load_shrunk(model, self.weights).eval()
 
     @property

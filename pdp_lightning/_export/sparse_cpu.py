@@ -91,7 +91,9 @@ def to_sparse_cpu(model: Model, example_input: Any) -> Model:
             f"The example calls no float32 linear layer with {_LEAST_SPARSITY:.0%} zeros "
             "or more. Prune the model first, or use shrink for channels and convolutions."
         )
-    faster = {layer: own for layer, seen in inputs.items() if (own := _if_faster(layer, seen[0]))}
+    faster = {
+        layer: kernel for layer, seen in inputs.items() if (kernel := _if_faster(layer, seen[0]))
+    }
     for name, module in list(holder.named_modules(remove_duplicate=False)):
         if module in faster:
             holder.set_submodule(name, faster[module])

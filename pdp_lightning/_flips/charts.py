@@ -96,4 +96,6 @@ def colour_of(method: str) -> str:
 def distinct(colours: list[str]) -> list[str]:
     """A repeated colour gives way to a spare one, while there are any."""
     spare = (colour for colour in SPARE_COLOURS if colour not in colours)
-    return [next(spare, own) if own in colours[:n] else own for n, own in enumerate(colours)]
+    return [
+        next(spare, colour) if colour in colours[:n] else colour for n, colour in enumerate(colours)
+    ]

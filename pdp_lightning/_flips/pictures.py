@@ -121,11 +121,11 @@ def _chart(axes: Axes, chart: Chart, legend: bool) -> list[Any]:
     if chart.log_y and any((series.y > 0).any() for series in chart.series):
         axes.set_yscale("log")
         _plain_ticks(axes.yaxis)
-    names = [name for own in chart.series if isinstance(own.x, list) for name in own.x]
+    names = [name for line in chart.series if isinstance(line.x, list) for name in line.x]
     if names := list(dict.fromkeys(names)):
         slant: Any = {"rotation": 35, "ha": "right"} if _is_slanted(names) else {}
         axes.set_xticks(range(len(names)), map(_text, names), **slant)
-    handles = [_series(right if own.right else axes, own, names) for own in chart.series]
+    handles = [_series(right if line.right else axes, line, names) for line in chart.series]
     for number, (name, start, end) in enumerate(chart.phases):
         axes.axvspan(start, end, color="#F0F0F0" if number % 2 else "white", linewidth=0, zorder=0)
         if end - start >= len(name) / 80 * (chart.phases[-1][2] - chart.phases[0][1]):

@@ -68,8 +68,10 @@ class Cooled(Scored):
         """τ."""
         if self.tau:
             return cut.threshold.new_full((1,), self.tau)
-        own: Any = self.resolved()
-        relative = own.temperature * (own.final_temperature / own.temperature) ** cut.cooled
+        settings: Any = self.resolved()
+        relative = (
+            settings.temperature * (settings.final_temperature / settings.temperature) ** cut.cooled
+        )
         # A mask sharper than bfloat16's spacing would kick the weights that tie with t.
         relative = 0 if self.has_hardened(cut) else max(relative, cut.resolution)
         return cut.threshold.square().mul_(relative)

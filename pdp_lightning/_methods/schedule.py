@@ -87,8 +87,8 @@ class Plan:
         """Keep what lies before `position`, and head for `aim` from there."""
         start = self.ramp_start if self.ramp_start <= position else max(aim.ramp_start, position)
         ramp_end, anneal_end = (
-            own if own <= position else max(aimed, position + 1)
-            for own, aimed in zip(self.bounds[1:], aim.bounds[1:], strict=True)
+            bound if bound <= position else max(aimed, position + 1)
+            for bound, aimed in zip(self.bounds[1:], aim.bounds[1:], strict=True)
         )
         if (start, ramp_end, anneal_end) == self.bounds:
             return self
@@ -100,7 +100,9 @@ class Plan:
         if self.anneal_end <= max(end, position):
             return self
         left, room = self.anneal_end - position, end - position
-        start, ramp_end = (position + (own - position) * room // left for own in self.bounds[:2])
+        start, ramp_end = (
+            position + (bound - position) * room // left for bound in self.bounds[:2]
+        )
         return self.turned(position, Plan(start, ramp_end, end))
 
     def restarted(self, position: int, total: int | None) -> Plan:

@@ -64,16 +64,11 @@ class Scored(Method):
     def observes(self, position: int, plan: Plan) -> bool:
         score = self.resolved().score
         looks_ahead = score == "lookahead" and plan.ramp_start <= position < plan.anneal_end
-        wants_sample = looks_ahead or (score != "magnitude" and _is_sensing(position, plan))
-        return (wants_sample and _is_sampled(position, plan)) or type(
-            self
-        ).observe is not Scored.observe
+        ours = looks_ahead or (score != "magnitude" and _samples(position, plan))
+        return ours or type(self).observe is not Scored.observe
 
     def observe(self, weight: Tensor, grad: Tensor, statistics: Statistics, step: Step) -> None:
-        if not _is_sampled(step.position, step.plan):
-            return
-        score = self.resolved().score
-        if score != "magnitude" and _is_sensing(step.position, step.plan):
+        if (score := self.resolved().score) != "magnitude" and _samples(step.position, step.plan):
             _update_sensitivity(statistics["sensitivity"], grad, step)
         if score == "lookahead":
             _update_held_back(statistics["held_back"], statistics["sensitivity"], grad, step)
@@ -83,18 +78,15 @@ def _period(plan: Plan) -> int:
     return plan.period(masks=40, at_most=4)
 
 
-def _is_sampled(position: int, plan: Plan) -> bool:
-    """One step in each period, at a place that no rhythm of the user's tasks can keep missing."""
-    number, place = divmod(position, period := _period(plan))
-    return place == Random(number).randrange(period)
+def _samples(position: int, plan: Plan) -> bool:
+    """One step in each period, at a place that no rhythm of the user's tasks can keep missing.
 
-
-def _is_sensing(position: int, plan: Plan) -> bool:
-    """Sensitivity is frozen before the mask is cold, as its noise would then flip weights.
-
-    A run of a few steps takes no sample, as it may not meet all of the tasks.
+    Sensitivity is frozen before the mask is cold, as its noise would then flip weights. A run of
+    a few steps takes no sample, as it may not meet all of the tasks.
     """
-    return max(position, _FIRST_SAMPLES // 2) < plan.half_cooled
+    number, place = divmod(position, period := _period(plan))
+    is_in_time = max(position, _FIRST_SAMPLES // 2) < plan.half_cooled
+    return is_in_time and place == Random(number).randrange(period)
 
 
 def _update_sensitivity(sensitivity: Tensor, grad: Tensor, step: Step) -> None:
@@ -107,13 +99,13 @@ def _update_sensitivity(sensitivity: Tensor, grad: Tensor, step: Step) -> None:
 
 
 def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step: Step) -> None:
+    # Unlike the sensitivity, it needs every step: a sample of them costs accuracy.
     # It forgets ever faster, and is gone when annealing ends: the final mask ranks real weights.
-    plan, period = step.plan, _period(step.plan)
+    plan = step.plan
     usual = max(_HORIZON * (plan.anneal_end - plan.ramp_start), 1)
-    left = plan.anneal_end - step.position
-    horizon = min(usual, left) if left >= 2 * period else 1
+    horizon = max(min(usual, plan.anneal_end - step.position), 1)
     lost = torch.addcmul(grad, grad, step.mask(), value=-1)
-    rate = period * step.setting("lr") * (2 * step.setting("maximize") - 1)
+    rate = step.setting("lr") * (2 * step.setting("maximize") - 1)
     rate = rate * (1 - step.setting("low_rank"))  # LoRA cannot move one weight alone.
     if isinstance(step.optimizer, _ADAPTIVE):  # s² is a weight's share of the gradients' size.
         held_back.addcmul_(lost.div_(sensitivity).div_(sensitivity), rate / step.gradient_rms)
@@ -122,7 +114,6 @@ def _update_held_back(held_back: Tensor, sensitivity: Tensor, grad: Tensor, step
         friction = friction.where(friction > 0, 1 / usual)  # Or a push would never end.
         damped = (1 - step.setting("dampening")) / friction
         held_back.addcmul_(lost, rate * damped * step.unclipped)
-    # Rounding would undo a smaller change, so it is saved up over some samples.
-    samples = max(1, round(8 * step.resolution * horizon / period))
-    is_due = step.position // period % samples == 0
-    held_back.mul_((1 - 1 / horizon) ** (period * samples) if is_due else 1)
+    # Rounding would undo a smaller change, so it is saved up over some steps.
+    period = max(1, round(8 * step.resolution * horizon))
+    held_back.mul_(1 if step.position % period else (1 - 1 / horizon) ** period)

@@ -207,7 +207,7 @@ class ChannelChooser(UnitChooser):
 
     def given(self, kept: Sequence[Sequence[int]]) -> Choice:
         """The mask that keeps these channels of each group."""
-        flags = [np.isin(range(x.size), own) for x, own in zip(self.pools, kept, strict=True)]
+        flags = [np.isin(range(x.size), places) for x, places in zip(self.pools, kept, strict=True)]
         self.allocation.impose(np.array([(~x).sum() for x in flags]))
         units = dict.fromkeys(self._ranked, self.kernels.upload(np.concatenate(flags)))
         return self._keeping(units, np.zeros(len(flags)))

@@ -54,7 +54,9 @@ def measure_speedup(dense: nn.Module, small: nn.Module, example_input: Any) -> f
         example_input: The argument of both models, or a tuple or a dict of their arguments.
     """
     with keeping_modes(dense, small):
-        calls = [awaited(own, partial(call, own.eval(), example_input)) for own in (dense, small)]
+        calls = [
+            awaited(model, partial(call, model.eval(), example_input)) for model in (dense, small)
+        ]
         seconds = least_seconds(calls, patience=2)
     return seconds[0] / seconds[1]
 

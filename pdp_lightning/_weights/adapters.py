@@ -37,7 +37,7 @@ class _Merged:
         [name] = layer.adapters
         self.base, self._name, self._holds_zeros = layer.param, name, holds_zeros
         self.down, self.up = self.wrapper.lora_A[name].weight, self.wrapper.lora_B[name].weight
-        self.frozen, self.own_up = self.base.data.clone(), self.up.data.clone()
+        self.frozen, self.trained_up = self.base.data.clone(), self.up.data.clone()
         self.marker = MergedWeight.of(self.wrapper, name, self.frozen)
         merged = self._merged()
         self.base.data.copy_(merged.masked_fill(self.frozen == 0, 0) if holds_zeros else merged)
@@ -50,15 +50,17 @@ class _Merged:
             grad = self._turned(grad).flatten(1).to(self.up.dtype) * self._scale
             self.up.grad = (grad @ self.down.data.flatten(1).T).view_as(self.up).to(grad.dtype)
             if self.down.requires_grad:
-                self.down.grad = (self.own_up.flatten(1).T @ grad).view_as(self.down).to(grad.dtype)
+                self.down.grad = (
+                    (self.trained_up.flatten(1).T @ grad).view_as(self.down).to(grad.dtype)
+                )
 
     def open(self) -> None:
-        self.up.data.copy_(self.own_up)
+        self.up.data.copy_(self.trained_up)
         edits = self.base.data - self._merged()
         self.frozen += edits.masked_fill_(self.frozen == 0, 0) if self._holds_zeros else edits
 
     def merge(self) -> None:
-        self.own_up.copy_(self.up.data)
+        self.trained_up.copy_(self.up.data)
         self.base.data.copy_(self._merged())
 
     @property
@@ -67,7 +69,7 @@ class _Merged:
 
     def _merged(self) -> Tensor:
         with torch.autocast(self.up.device.type, enabled=False):
-            change = self._scale * self.own_up.flatten(1) @ self.down.data.flatten(1)
+            change = self._scale * self.trained_up.flatten(1) @ self.down.data.flatten(1)
         return (self.frozen + self._turned(change).reshape(self.frozen.shape)).to(self.frozen.dtype)
 
     def _turned(self, matrix: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class Adapters:
 
     def follow(self, layers: Iterable[Layer], holds_zeros: bool) -> None:
         """Merge those that are new."""
-        known = {id(own.base) for own in self._layers.values()}
+        known = {id(merged.base) for merged in self._layers.values()}
         new = [layer for layer in layers if layer.adapters and id(layer.param) not in known]
         self._layers |= {layer.name: _Merged(layer, holds_zeros) for layer in new}
 
@@ -97,38 +99,40 @@ class Adapters:
             members = {id(param) for group in optimizer.param_groups for param in group["params"]}
             forget = partial(_without_loans, [len(x["params"]) for x in optimizer.param_groups])
             self._loans.enter_context(optimizer.register_state_dict_post_hook(forget, prepend=True))
-            for own, params in self._stepped_by(optimizer):
-                self._loans.callback(own.base.requires_grad_, False)
-                if id(own.base.requires_grad_()) not in members:
-                    params.append(own.base)
+            for merged, params in self._stepped_by(optimizer):
+                self._loans.callback(merged.base.requires_grad_, False)
+                if id(merged.base.requires_grad_()) not in members:
+                    params.append(merged.base)
                     self._loans.callback(params.pop)
-                if own.base.dtype == torch.float16:
-                    self._loans.enter_context(own.base.register_post_accumulate_grad_hook(_widen))
+                if merged.base.dtype == torch.float16:
+                    self._loans.enter_context(
+                        merged.base.register_post_accumulate_grad_hook(_widen)
+                    )
 
     def share_gradients(self, optimizer: Optimizer, scale: float | None) -> None:
         """DDP does not know of the bases, which were frozen when it wrapped the model."""
-        for own, _ in self._stepped_by(optimizer) if self._replicated else ():
+        for merged, _ in self._stepped_by(optimizer) if self._replicated else ():
             if scale == 1:
                 raise ValueError(
                     "LoRA under DDP cannot be pruned after a GradScaler's unscale_, as the ranks "
                     'would skip different steps. Use bfloat16, as with precision="bf16-mixed".'
                 )
-            if own.up.grad is not None:  # Some rank has used it.
-                if own.base.grad is None:
-                    own.base.grad = torch.zeros_like(own.base)
-                    if own.base.dtype == torch.float16:
-                        _widen(own.base)
-                dist.all_reduce(own.base.grad.div_(dist.get_world_size()))
+            if merged.up.grad is not None:  # Some rank has used it.
+                if merged.base.grad is None:
+                    merged.base.grad = torch.zeros_like(merged.base)
+                    if merged.base.dtype == torch.float16:
+                        _widen(merged.base)
+                dist.all_reduce(merged.base.grad.div_(dist.get_world_size()))
 
     def open(self, optimizer: Optimizer, will_step: bool) -> None:
         """The bases hold the stored weights now, and the gradients of these."""
-        stepped = [own for own, _ in self._stepped_by(optimizer)]
+        stepped = [merged for merged, _ in self._stepped_by(optimizer)]
         self._loans.close()
-        for own in stepped:
-            own.split_gradient()
+        for merged in stepped:
+            merged.split_gradient()
             if will_step:
-                self._open.append(own)
-                own.open()
+                self._open.append(merged)
+                merged.open()
 
     def close(self) -> None:
         self._loans.close()
@@ -144,29 +148,32 @@ class Adapters:
 
     def resume(self) -> None:
         while self._paused:
-            self._paused[-1].up.data.copy_(self._paused[-1].own_up)
+            self._paused[-1].up.data.copy_(self._paused[-1].trained_up)
             self._open.append(self._paused.pop())
 
     def merge_again(self) -> None:
         """The optimizer may have stepped since `open`."""
-        for own in self._open:
-            own.merge()
+        for merged in self._open:
+            merged.merge()
 
     def put_zeros(self, weights: dict[str, Any]) -> None:
         """In place of B, in a state dict that was taken while it was in its place."""
-        if places := {own.up.data_ptr() for own in self._open}:
+        if places := {merged.up.data_ptr() for merged in self._open}:
             for key, value in weights.items():
                 if isinstance(value, Tensor) and value.data_ptr() in places:
                     weights[key] = torch.zeros_like(value)
 
     def leave_device(self) -> None:
         """The original weights outlive the run, and `model.cpu()` does not know of them."""
-        for own in self._layers.values():
-            if own.marker.original is not None:
-                own.marker.original = own.marker.original.cpu()
+        for merged in self._layers.values():
+            if merged.marker.original is not None:
+                merged.marker.original = merged.marker.original.cpu()
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        return {name: {"W": own.frozen, "B": own.own_up} for name, own in self._layers.items()}
+        return {
+            name: {"W": merged.frozen, "B": merged.trained_up}
+            for name, merged in self._layers.items()
+        }
 
     def restore(self, state: Mapping[str, Mapping[str, Tensor]]) -> None:
         for name, tensors in self.state().items():
@@ -176,9 +183,11 @@ class Adapters:
     def _stepped_by(self, optimizer: Optimizer) -> list[tuple[_Merged, list[Tensor]]]:
         if not self._layers:
             return []
-        lists = {id(p): own["params"] for own in optimizer.param_groups for p in own["params"]}
-        training = (own for own in self._layers.values() if own.up.requires_grad)
-        return [(own, lists[id(own.up)]) for own in training if id(own.up) in lists]
+        lists = {
+            id(p): group["params"] for group in optimizer.param_groups for p in group["params"]
+        }
+        training = (merged for merged in self._layers.values() if merged.up.requires_grad)
+        return [(merged, lists[id(merged.up)]) for merged in training if id(merged.up) in lists]
 
 
 @contextmanager

@@ -80,8 +80,8 @@ class _Probe(Chunk):
             self.take(attrgetter("keep"), torch.bool),
             None if like.held is None else self.take(attrgetter("held"), torch.bool),
             {
-                name: self.take(lambda chunk, name=name: chunk.statistics[name], own.dtype)  # type: ignore[misc]
-                for name, own in like.statistics.items()
+                name: self.take(lambda chunk, name=name: chunk.statistics[name], statistic.dtype)  # type: ignore[misc]
+                for name, statistic in like.statistics.items()
             },
         )
         self.layers = np.concatenate([chunk.layers for chunk in chunks])
@@ -123,7 +123,9 @@ class _Recorder(TorchDispatchMode):
         needed = {value for _, value in stores}
         for number, (name, used) in reversed(list(enumerate(self._steps))):
             needed.update(used if number in needed and name in self._operations else ())
-        places = [n for n, own in enumerate(self._arrays) if own[2] in needed or own[2] != now[n]]
+        places = [
+            n for n, array in enumerate(self._arrays) if array[2] in needed or array[2] != now[n]
+        ]
         values, arrays = ({old: new for new, old in enumerate(sorted(x))} for x in (needed, places))
         steps = tuple(
             (

@@ -115,8 +115,10 @@ class Layer:
     @property
     def adapters(self) -> list[str]:
         """The names of those that are added to it."""
-        own = self.wrapper
-        return [name for name in own.active_adapters if name in own.lora_B] if own else []
+        wrapper = self.wrapper
+        return (
+            [name for name in wrapper.active_adapters if name in wrapper.lora_B] if wrapper else []
+        )
 
     @property
     def trained(self) -> Tensor:
@@ -244,7 +246,9 @@ def parameter_groups(layers: Sequence[Layer], optimizer: Optimizer) -> list[dict
     """Each layer's parameter group, which is empty if this optimizer does not step it."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     found = [(layer, groups.get(id(layer.trained), {})) for layer in layers]
-    return [own | {"low_rank": True} if own and layer.adapters else own for layer, own in found]
+    return [
+        group | {"low_rank": True} if group and layer.adapters else group for layer, group in found
+    ]
 
 
 def idle_reasons(layers: Iterable[Layer], optimizers: Sequence[Optimizer]) -> dict[Layer, str]:
@@ -302,8 +306,10 @@ def _lora_wrapper(layer: Layer) -> nn.Module | None:
     """PEFT's layers are known by their attributes, so that peft is not imported."""
     for module in reversed(layer.ancestors):
         if isinstance(getattr(module, "lora_B", None), nn.ModuleDict):
-            own: Any = module
-            is_live = hasattr(own, "base_layer") and not (own.merged or own.disable_adapters)
+            untyped: Any = module
+            is_live = hasattr(untyped, "base_layer") and not (
+                untyped.merged or untyped.disable_adapters
+            )
             return module if is_live else None
     return None
 

@@ -234,8 +234,8 @@ def _loop(
             elif name == "array":
                 if (is_single := single[used[0]]) or index:
                     values[number] = load(arrays[used[0]], index or _INDEX(0), is_single)
-            elif all(own in values for own in used):
-                values[number] = OPERATIONS[name](*(values[own] for own in used))
+            elif all(operand in values for operand in used):
+                values[number] = OPERATIONS[name](*(values[operand] for operand in used))
 
     emit_steps(None)
     before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()

@@ -14,7 +14,7 @@ from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
 from pdp_lightning import PDPCallback
-from pdp_lightning._flips import keeper, recorder, run_charts
+from pdp_lightning._flips import recorder, run_charts, writer
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
 from pdp_lightning.baselines import FeatherCallback
@@ -131,7 +131,7 @@ def logged(*callbacks, **options):
 def train_until_killed(folder):
     os.chdir(folder)
     torch.set_num_threads(1)  # As conftest does. Sums depend on the number of threads.
-    keeper.WRITING_SHARE = np.inf
+    writer.WRITING_SHARE = np.inf
     logged(
         on(
             train_batch_end=lambda t, _: (
@@ -163,7 +163,7 @@ def test_a_checkpoint_without_a_record_resumes_with_exact_totals():
         logger=CSVLogger("."),
     )
     assert not list(Path().rglob("*.npz"))
-    assert all("record" not in own for own in load("step=16.ckpt")["callbacks"].values())
+    assert all(not state.get("record") for state in load("step=16.ckpt")["callbacks"].values())
     fit(callback := PDPCallback(0.8, record="flips"), ckpt_path="step=16.ckpt")
     assert read().steps[0] == 16
     assert read().flips().sum() == callback.total_flips

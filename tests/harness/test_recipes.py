@@ -11,7 +11,8 @@ from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.recipe import BUNDLED, Recipe, TrainerSettings
 from pdp_lightning.experiments.plan.trials import Trial
 from pdp_lightning.experiments.results.result_file import Result
-from pdp_lightning.experiments.studies.publish import all_runs, regenerate
+from pdp_lightning.experiments.studies.archive import all_runs, pack, unpack
+from pdp_lightning.experiments.studies.publish import regenerate
 from tests.support.commands import OWN, refused, results
 from tests.support.training import fit
 
@@ -180,9 +181,13 @@ def test_tables_are_those_of_the_committed_results(page):
     assert regenerate(text, ROOT / "experiments/published") == text, "run make tables"
 
 
-def test_committed_results_load_and_end_on_their_target():
-    found = [Result.load(path) for path in ROOT.glob("experiments/published/results/*.json")]
-    assert found
+def test_committed_results_load_and_end_on_their_target(tmp_path):
+    unpack(published := ROOT / "experiments/published", tmp_path)
+    found = [Result.load(path) for path in tmp_path.glob("results/*.json")]
+    pack(tmp_path / "again", tmp_path)
+    for file in published.glob("*.jsonl"):
+        assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
+    assert len(found) > 300
     assert not any(own.misses_target for own in found if own.goal != "sparsity")
     sparse = [own for own in found if own.goal == "sparsity"]
     assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in sparse)

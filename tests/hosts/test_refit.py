@@ -1,4 +1,4 @@
-"""A trained model's channels are chosen and refitted from the batches that the training supplies."""
+"""A trained model's channels are chosen and refitted from the training's batches."""
 
 import copy
 from functools import cache

@@ -17,11 +17,12 @@ from tests.patterns.test_heads import build
 from tests.support.training import Net, Recorder, assert_same, fit, on, train
 
 INPUTS = torch.randn(8, 12, generator=torch.Generator().manual_seed(0))
+NOISE = 1.03
 LEAST_SECONDS = timing.least_seconds
 
 
 class Machine(TorchDispatchMode):
-    """Each call, each entry that is written and each product takes its time."""
+    """Each call, entry and product takes its time. Large results miss a cache, and shapes vary."""
 
     per_call, per_entry = 100, 20
 
@@ -31,13 +32,15 @@ class Machine(TorchDispatchMode):
             self.spent = 0
             with FlopCounterMode(display=False) as counter, self:
                 call()
-            found.append(self.spent + counter.get_total_flops())
+            exact = self.spent + counter.get_total_flops()
+            found.append(exact * np.random.default_rng(int(exact)).uniform(1, NOISE))
         return found
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         result = func(*args, **kwargs or {})
         if isinstance(result, torch.Tensor) and not (func.is_view or "view" in str(func)):
-            self.spent += self.per_call + self.per_entry * result.numel()
+            entries = result.numel()
+            self.spent += self.per_call + self.per_entry * entries * (entries / 400) ** 0.3
         return result
 
 
@@ -60,7 +63,7 @@ def test_the_shrunk_model_is_that_much_faster(speedup):
         PDPCallback(speedup=speedup), model=Net(wide), max_steps=12, logger=(log := Recorder())
     )
     found = measure_speedup(model, small := shrink(model, INPUTS), INPUTS)
-    assert speedup <= found <= speedup / 0.9
+    assert speedup / NOISE <= found <= NOISE * speedup / 0.9
     assert log.series("speedup")[-1] == pytest.approx(found, rel=0.01)
     assert operations(small, INPUTS) < 0.95 * operations(model, INPUTS) / speedup
     assert model.training
@@ -69,7 +72,7 @@ def test_the_shrunk_model_is_that_much_faster(speedup):
 def test_heads_and_widths_of_a_transformer():
     model, inputs = build("llama", "eager")
     small = shrink(at_one_stroke(model, inputs, speedup=1.6), inputs)
-    assert 0.97 * 1.6 <= measure_speedup(model, small, inputs) <= 1.6 / 0.9
+    assert 0.97 * 1.6 <= measure_speedup(model, small, inputs) <= NOISE * 1.6 / 0.9
 
 
 def test_whole_layers_go_when_each_call_is_dear(monkeypatch):
@@ -155,7 +158,7 @@ def test_a_resumed_run_keeps_its_times(monkeypatch):
 
 def test_a_goal_that_cannot_be_met_fails_before_the_first_step(monkeypatch):
     monkeypatch.setattr(Machine, "per_call", 100_000)
-    with pytest.raises(ValueError, match=r"speedup=2 cannot be met.*about 1\.4"):
+    with pytest.raises(ValueError, match=r"speedup=2 cannot be met.*about 1\.5"):
         fit(PDPCallback(speedup=2), model=(model := Net(wide)))
     assert_same(model, Net(wide))
 

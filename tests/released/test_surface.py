@@ -9,15 +9,14 @@ import pytest
 
 from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.recipe import BUNDLED
-from pdp_lightning.experiments.studies.publish import all_runs
+from pdp_lightning.experiments.studies.archive import all_runs
 from tests.support.training import Recorder, fit
 
 HERE = Path(__file__).parent
 SIGNATURES = json.loads((HERE / "signatures.json").read_text())
 
 
-# CHANGELOG.md has the upgrade step for CustomCallback.
-@pytest.mark.parametrize("name", [name for name in SIGNATURES if "CustomCallback" not in name])
+@pytest.mark.parametrize("name", SIGNATURES)
 def test_every_released_argument_is_still_taken(name):
     """A star marks a keyword. A default may turn into None, which stands for the same."""
     now = inspect.signature(resolve_name(name)).parameters

@@ -86,7 +86,7 @@ class LightningMonitors(Monitors):
                     saver.format_checkpoint_name(step, "final-{step}", ver=n or None)
                     for n in count()
                 )
-                path = next(own for own in paths if not saver.file_exists(own, trainer))
+                path = next(free for free in paths if not saver.file_exists(free, trainer))
                 saver.best_model_path, saver.best_model_score = path, None
                 trainer.save_checkpoint(path, saver.save_weights_only)
 

@@ -103,4 +103,4 @@ def aligned(tensor: Tensor, ndim: int) -> Tensor:
 
 def fits(shape: torch.Size, onto: torch.Size) -> bool:
     pairs = zip(reversed(shape), reversed(onto), strict=False)
-    return len(shape) <= len(onto) and all(own in (1, other) for own, other in pairs)
+    return len(shape) <= len(onto) and all(size in (1, other) for size, other in pairs)

@@ -122,12 +122,12 @@ class Recorder(TorchDispatchMode):
 
     def _count(self, node: Node, found: list[Product]) -> None:
         for macs, factors in found:  # A recurrent layer has one for each of its weights.
-            own = node if len(found) == 1 else Node(node.place, [node], node.path)
-            if not (own.weight or own.factors):
+            output_node = node if len(found) == 1 else Node(node.place, [node], node.path)
+            if not (output_node.weight or output_node.factors):
                 values = map(self._value, reversed(factors))
-                own.weight = next((x.name for x in values if x.name and not x.active), None)
-            own.macs = macs
-            self.products.append((own, self._in_forward()))
+                output_node.weight = next((x.name for x in values if x.name and not x.active), None)
+            output_node.macs = macs
+            self.products.append((output_node, self._in_forward()))
 
     def _value(self, tensor: Tensor) -> Value:
         known = self._values.get(tensor.untyped_storage(), {}) if _is_plain(tensor) else {}
@@ -166,7 +166,7 @@ class Recorder(TorchDispatchMode):
         labels = range(self.label_count, self.label_count + tensor.shape[axis])
         self.axes.append(Axis(name, axis, labels, masked))
         self.label_count = labels.stop
-        shape = [-1 if own == axis else 1 for own in range(tensor.ndim)]
+        shape = [-1 if n == axis else 1 for n in range(tensor.ndim)]
         return torch.arange(labels.start, labels.stop, dtype=torch.int32, device="cpu").view(shape)
 
 

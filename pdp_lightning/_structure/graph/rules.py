@@ -35,7 +35,9 @@ class Call:
     """The same operation, on another first argument."""
 
     def operand(self, name: str) -> Operand | None:
-        return next((own for own in self.operands if own[0] is self.arguments.get(name)), None)
+        return next(
+            (operand for operand in self.operands if operand[0] is self.arguments.get(name)), None
+        )
 
     def forbid_channels(self, reason: str) -> list[Value]:
         for _, value in self.operands:
@@ -77,15 +79,15 @@ def _combine(node: Node, operands: Sequence[Operand], ndim: int) -> Value:
     leader = next((value for value in varying if value.active), varying[0])
     labels, fixed = aligned(_labels(leader), ndim), set()
     for tensor, value in operands:
-        own = aligned(_labels(value), ndim)
-        if value.channels is not None or own.shape == labels.shape:
-            node.join(labels, own)
+        labelled = aligned(_labels(value), ndim)
+        if value.channels is not None or labelled.shape == labels.shape:
+            node.join(labels, labelled)
         else:  # Such as rotary positions, which hold the width of a head, but not their number.
             fixed |= {
                 axis
                 for axis in range(ndim)
                 if labels.shape[axis] > 1
-                if own.shape[axis] > 1 or varies_along(aligned(tensor, ndim), axis)
+                if labelled.shape[axis] > 1 or varies_along(aligned(tensor, ndim), axis)
             }
     return Value(
         node.mix(labels, fixed, "meet a tensor of fixed width at"), leader.active, leader.name
@@ -214,7 +216,7 @@ def _cat(call: Call) -> list[Value]:
         firsts = [(tensor.narrow(axis, 0, 1), value) for tensor, value in parts]
         return [_combine(call.node, firsts, ndim)]
     labels = [_labels(value if value.active == active else Value()) for _, value in parts]
-    shape = list(torch.broadcast_shapes(*(own.narrow(axis, 0, 1).shape for own in followed)))
+    shape = list(torch.broadcast_shapes(*(part.narrow(axis, 0, 1).shape for part in followed)))
     for number, (tensor, _) in enumerate(parts):
         shape[axis] = tensor.shape[axis]
         labels[number] = labels[number].expand(shape)
@@ -233,8 +235,8 @@ def _with_vectors(call: Call, value: Value, names: Sequence[str]) -> list[Value]
     ndim = call.outputs[0].ndim
     shape = (1, -1) + (1,) * (ndim - 2)
     vectors = [
-        (tensor.reshape(shape), own._replace(labels=_labels(own).view(shape)))
-        for tensor, own in filter(None, map(call.operand, names))
+        (tensor.reshape(shape), tensor_labels._replace(labels=_labels(tensor_labels).view(shape)))
+        for tensor, tensor_labels in filter(None, map(call.operand, names))
     ]
     return [_combine(call.node, [(call.outputs[0], value), *vectors], ndim)] * value.varies
 
@@ -311,10 +313,14 @@ def _product(call: Call) -> list[Value]:
         node.weight = next((x.name for _, x in (right, left) if x.name and not x.active), None)
         is_attention = left[1].channels is not None and right[1].channels is not None
         sides = []
-        for (tensor, own), summed in ((left, -1), (right, -2)):
+        for (tensor, tensor_labels), summed in ((left, -1), (right, -2)):
             verb = "are mixed by" if is_attention else "meet a weight that is computed or shared at"
             axes = (-2, -1) if is_attention else [summed]
-            labels = None if own.channels is None else node.mix(own.channels, axes, verb)
+            labels = (
+                None
+                if tensor_labels.channels is None
+                else node.mix(tensor_labels.channels, axes, verb)
+            )
             sides.append((tensor[..., :1, :1], Value(labels, True, shape=tensor.shape)))
         value = _combine(node, sides, ndim)
         node.factors = [_labels(value)]
