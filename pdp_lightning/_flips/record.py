@@ -110,7 +110,10 @@ class Record:
     @classmethod
     def load(cls, path: Path) -> Record:
         try:
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as content:
+            with (
+                open(path, "rb") as file,
+                np.lib.npyio.NpzFile(file, allow_pickle=False) as content,
+            ):
                 entries: Any = content.zip
                 if (size := sum(entry.file_size for entry in entries.infolist())) > MOST_BYTES:
                     raise _TooLarge(
