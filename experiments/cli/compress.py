@@ -10,7 +10,8 @@ from pdp_lightning.experiments.plan.methods import FOR_COMPRESS
 def run(parser: ArgumentParser, arguments: list[str]) -> None:
     add = parser.add_argument
     add("model", help="a Hugging Face name or folder")
-    add("--data", type=Path, required=True, help="a text file, or a folder of images")
+    add("--data", type=Path, required=True, help="text, CSV, TSV, JSONL, Parquet, or images")
+    add("--columns", nargs="+", metavar="NAME", help="the one with the text, or the two of a pair")
     add("--out", type=Path, required=True, help="a new folder for the compressed model")
     add("--speedup", type=float, help="how many times as fast the model is to be, such as 2")
     add("--macs", type=float, help="the share of the operations to keep, such as 0.5")
@@ -28,6 +29,7 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
     add("--max-length", type=count, default=128, help="in tokens (default: 128)")
     add("--device", help="default: cuda if there is one, or else cpu")
     add("--int8", action="store_true", help="also write the model as a quantized ONNX file")
+    add("--no-compare", dest="compare", action="store_false", help="skip int8 and bfloat16 alone")
     options = parser.parse_args(arguments)
     if {options.speedup, options.macs, options.sparsity, options.pattern} == {None}:
         parser.error("give a goal, such as --speedup 2, --sparsity 0.7 or --pattern 2:4")

@@ -15,8 +15,9 @@ from pdp_lightning import compress
 from pdp_lightning.experiments.console import plain_console, say
 from pdp_lightning.experiments.errors import SetupError, as_setup_error
 from pdp_lightning.experiments.plan.methods import FOR_COMPRESS
-from pdp_lightning.experiments.ship import hub
-from pdp_lightning.experiments.ship.inputs import Batch, read_batches
+from pdp_lightning.experiments.results.tables import in_markdown
+from pdp_lightning.experiments.ship import folder, hub
+from pdp_lightning.experiments.ship.inputs import Batch, Data, as_seen, read_batches
 from pdp_lightning.experiments.ship.rivals import Form, compare, int8_file
 
 INT8_FILE = "model.int8.onnx"
@@ -27,6 +28,7 @@ _MOST_BATCHES = {True: 512, False: 128}  # By whether the model shrinks. One for
 class Request:
     model: str
     data: Path
+    columns: list[str] | None
     out: Path
     speedup: float | None
     macs: float | None
@@ -40,6 +42,7 @@ class Request:
     max_length: int
     device: str | None
     int8: bool
+    compare: bool
 
     @property
     def shrinks(self) -> bool:
@@ -63,12 +66,16 @@ def compress_to_folder(request: Request) -> None:
     work = out.with_name(f".{out.name}.partial")
     with as_setup_error(), hub.without_progress_bars():
         method = request.build_method()
-        dense = hub.load_model(request.model).to(_device(request.device))
+        kept, left_out = folder.belongings(request.model, hub.has_head(request.model))
+        dense = hub.load_model(request.model, folder.MODULES in kept).to(_device(request.device))
         preprocessor = hub.load_preprocessor(request.model, dense)
-        files, most = hub.embedder_files(request.model), _MOST_BATCHES[request.shrinks]
-        sizes = request.batch_size, request.max_length, max(request.steps or 0, most)
-        batches, held = read_batches(request.data.expanduser(), dense, preprocessor, *sizes)
-        forms = {"dense": Form.in_torch(dense), **_int8_rival(dense, held[0], request.int8)}
+        most = max(request.steps or 0, _MOST_BATCHES[request.shrinks])
+        sizes = request.batch_size, request.max_length, most
+        data = Data(request.data.expanduser(), request.columns, *sizes)
+        batches, held = read_batches(data, dense, preprocessor)
+        say(f"The model sees an input as {as_seen(batches[0], preprocessor)}.")
+        # It shows before the work whether --int8 can be done.
+        rival = _int8_rival(dense, held[0], is_needed=True) if request.int8 else None
         work.mkdir(parents=True, exist_ok=True)
         try:
             lock = FileLock(work / "lock").acquire(timeout=0)
@@ -77,21 +84,36 @@ def compress_to_folder(request: Request) -> None:
         with lock:
             say("If this is interrupted, the same command goes on where it stopped.")
             small = _compressed(request, dense, batches, method, work)
-            shutil.rmtree(folder := work / "model", ignore_errors=True)
-            hub.write_folder(folder, [small, preprocessor], files)
-            small = hub.load_model(str(folder)).to(dense.device)  # What the user will get.
-            forms |= {"bfloat16": Form.in_bfloat16(dense), "pruned": Form.in_torch(small)}
+            shutil.rmtree(new := work / "model", ignore_errors=True)
+            folder.write_folder(new, small, kept)
+            small = hub.load_model(str(new)).to(dense.device)  # What the user will get.
+            forms = {"pruned": Form.in_torch(small)}
             if request.int8:
-                (folder / INT8_FILE).write_bytes(content := int8_file(small, held[0]))
+                (new / INT8_FILE).write_bytes(content := int8_file(small, held[0]))
                 forms["pruned, int8 (ONNX)"] = Form.in_onnx(content)
-            folder.replace(out)
+            if request.compare:
+                rival = rival or _int8_rival(dense, held[0], is_needed=False)
+                forms = {**rival, "bfloat16": Form.in_bfloat16(dense), **forms}
+            table = compare(dense, {"dense": Form.in_torch(dense), **forms}, held)
+            count = sum(len(batch[dense.main_input_name]) for batch in held)
+            notes = f"Against the dense model on {count} inputs that were held back."
+            notes += f" {_closing(request, dense)}"
+            folder.write_card(new, f"{_heading(request)}\n\n{table.markdown()}\n{notes}\n")
+            folder.move_into_place(new, out)
         shutil.rmtree(work)
     say(f"Wrote {request.out}.")
-    plain_console().print(compare(dense, forms, held).for_terminal())
-    count = sum(len(batch[dense.main_input_name]) for batch in held)
-    say(
-        f"Against the dense model on {count} inputs that were held back. {_closing(request, dense)}"
-    )
+    if left_out:
+        say(f"Left out, as they may describe the dense model: {', '.join(left_out)}.")
+    plain_console().print(table.for_terminal())
+    say(notes)
+
+
+def _heading(request: Request) -> str:
+    local = Path(request.model)
+    name = in_markdown(local.resolve().name if local.is_dir() else request.model)
+    goals = {x: getattr(request, x) for x in ("speedup", "macs", "sparsity", "pattern", "method")}
+    flags = " ".join(f"--{flag} {value}" for flag, value in goals.items() if value is not None)
+    return f"# {name}, pruned\n\nMade by `pdp compress {flags}`, from inputs without labels."
 
 
 def _compressed(request: Request, dense: Any, batches: list[Batch], method: Any, work: Path) -> Any:

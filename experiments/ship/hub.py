@@ -1,28 +1,23 @@
-"""A Hugging Face model with its head and the files around it. No code of its own is run."""
+"""A Hugging Face model with its head. No code of its own is run."""
 
 from __future__ import annotations
 
-import json
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import transformers
-from huggingface_hub import hf_hub_download
-from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 
 from pdp_lightning import load_pretrained
+from pdp_lightning.experiments.console import say
 from pdp_lightning.experiments.errors import SetupError
 
 _PREPROCESSORS = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
-_EMBEDDER_FILES = ("modules.json", "sentence_bert_config.json", "config_sentence_transformers.json")
-_MODULE_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
-def load_model(name: str) -> Any:
+def load_model(name: str, is_embedder: bool = False) -> Any:
+    """An embedder's config may name a head that it has not kept."""
     config = _load(transformers.AutoConfig.from_pretrained, name)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
@@ -37,9 +32,18 @@ def load_model(name: str) -> Any:
         model, found = _load(kind.from_pretrained, name, **options)
     else:
         model, found = _load(load_pretrained, name, kind=kind, **options)
-    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
+    if is_embedder and _missing(found):
+        model, found = _load(transformers.AutoModel.from_pretrained, name, **options)
+    if missing := _missing(found):
         raise SetupError(f"{name} is no finished {kind.__name__}: it has no {missing[0]}.")
+    if unused := sorted(found["unexpected_keys"]):
+        say(f"{type(model).__name__} has no place for {', '.join(unused)}, so they are left out.")
     return model
+
+
+def has_head(name: str) -> bool:
+    config = _load(transformers.AutoConfig.from_pretrained, name)
+    return any("For" in kind or "Head" in kind for kind in config.architectures or [])
 
 
 def load_preprocessor(name: str, model: Any) -> Any:
@@ -49,28 +53,6 @@ def load_preprocessor(name: str, model: Any) -> Any:
             "Make the batches in Python, and call pdp_lightning.compress."
         )
     return _load(getattr(transformers, _PREPROCESSORS[model.main_input_name]).from_pretrained, name)
-
-
-def embedder_files(name: str) -> dict[str, Path]:
-    """What sentence-transformers needs beside the model, by the paths that it expects."""
-    if not (listing := _file(name, "modules.json")):
-        return {}
-    try:
-        folders = [module["path"] for module in json.loads(listing.read_bytes()) if module["path"]]
-    except (ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"The modules.json of {name} is damaged ({error!r}).") from error
-    if strays := [x for x in folders if Path(x).is_absolute() or ".." in Path(x).parts]:
-        raise SetupError(f"The modules.json of {name} names {strays[0]}, outside its folder.")
-    paths = [*_EMBEDDER_FILES, *(f"{folder}/{x}" for folder in folders for x in _MODULE_FILES)]
-    return {path: file for path in paths if (file := _file(name, path))}
-
-
-def write_folder(folder: Path, parts: list[Any], files: dict[str, Path]) -> None:
-    for part in parts:
-        part.save_pretrained(folder)
-    for path, file in files.items():
-        (folder / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, folder / path)
 
 
 @contextmanager
@@ -84,12 +66,8 @@ def without_progress_bars() -> Iterator[None]:
             transformers.logging.enable_progress_bar()
 
 
-def _file(name: str, path: str) -> Path | None:
-    if Path(name).is_dir():
-        return file if (file := Path(name, path)).is_file() else None
-    with suppress(EntryNotFoundError):
-        return Path(hf_hub_download(name, path))
-    return None
+def _missing(loading: dict[str, Any]) -> list[str]:
+    return sorted(key for key in loading["missing_keys"] if "pooler" not in key)
 
 
 def _load(load: Any, name: str, **options: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -46,11 +47,14 @@ class Form(NamedTuple):
 
 def int8_file(model: Any, example: Batch) -> bytes:
     twin = copy.deepcopy(model).cpu().float()
-    twin.config.use_cache = False
+    for config in (x.config for x in twin.modules() if hasattr(x, "config")):
+        config.use_cache = False
+    named = inspect.signature(twin.forward).parameters  # A tokenizer may give more.
+    example = {name: x for name, x in example.items() if name in named}
     # The exporter and the quantizer have much advice that does not concern this model.
     with quiet_logger("torch.onnx", ERROR), quiet_logger("", ERROR), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return as_int8(as_onnx(twin, example), example)
+        return as_int8(as_onnx(twin, example), example, with_tables=True)
 
 
 @torch.no_grad()

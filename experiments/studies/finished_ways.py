@@ -11,7 +11,8 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from pdp_lightning import compress, count_macs, distil
-from pdp_lightning.export import as_int8, as_onnx, call, onnx_runner, tensors_in
+from pdp_lightning.experiments.ship.rivals import int8_file
+from pdp_lightning.export import call, onnx_runner, tensors_in
 
 Figures = dict[str, float]
 Way = Callable[[Any, Sequence[Any]], Any]
@@ -79,21 +80,7 @@ def torch_pruning(macs: float, spared: Callable[[str], bool], heads: int = 0) ->
     return way
 
 
-class _FirstOutput(nn.Module):
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids: Tensor, attention_mask: Tensor) -> Tensor:
-        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
-
-
 def int8(model: Any, batches: Sequence[Any]) -> Any:
     """In ONNX Runtime, which accounts for some of its speed."""
-
-    def arguments(input_ids: Tensor, attention_mask: Tensor, **_: Tensor) -> tuple[Tensor, Tensor]:
-        return input_ids, attention_mask
-
-    example = arguments(**batches[0])
-    run = onnx_runner(as_int8(as_onnx(_FirstOutput(model).eval(), example), example))
-    return lambda **batch: run(arguments(**batch))
+    run = onnx_runner(int8_file(model, batches[0]))
+    return lambda **batch: run(batch)

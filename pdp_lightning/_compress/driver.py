@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from rich.progress import Progress
+from rich.progress import Progress, Task
 from torch import Tensor, nn
 
 from pdp_lightning._compress import models
@@ -34,6 +36,8 @@ from pdp_lightning._weights.adapters import without_adapters
 from pdp_lightning.checks import check_positive, check_steps
 
 Model = TypeVar("Model", bound=nn.Module)
+
+SECONDS_BETWEEN_LINES = 30
 
 
 @torch.inference_mode(False)
@@ -79,7 +83,7 @@ def compress(
             calls = (batch.inputs for batch in data.batches)
             stem = Path(resume, fingerprint((method.describe(), goal.steps, lr), dense, calls))
         inputs = BlockInputs(student, blocks, data.batches)
-        job = Job(student, Teacher(dense, blocks, data), data, inputs, record)
+        job = Job(student, Teacher(dense, blocks, data), data, inputs, record, progress)
         if old_stem:
             goal = goal.as_in_version_1()
         parts = recipe(job, goal, BlockInputs(dense, blocks, data.batches))
@@ -130,6 +134,8 @@ def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> 
     total = sum(stage.steps + 1 for part in parts for stage in part.stages)
     with Progress(disable=not is_shown, transient=True) as bar, ExitStack() as until_the_end:
         task, done = bar.add_task("", total=total), 0
+        is_logged = is_shown and not bar.console.is_terminal  # There the bar shows nothing.
+        next_line = time.monotonic() + SECONDS_BETWEEN_LINES
         for number, part in enumerate(parts):
             checkpoint = StageCheckpoint(stem and Path(f"{stem}-{number}.pt"), job, part)
             if part.standardizes:
@@ -142,11 +148,19 @@ def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> 
                     bar.update(task, description=title, completed=done)
                     for loss, state in stage(job, saved) if index >= first else ():
                         bar.update(task, advance=1, description=f"{title}, loss {loss:.4f}")
+                        if is_logged and time.monotonic() > next_line:
+                            bar.console.print(_line(bar.tasks[0]), markup=False, soft_wrap=True)
+                            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
                         if checkpoint.is_due:
                             checkpoint.save(index, state())
                     if index >= first:
                         checkpoint.save(index + 1, saved := {})
                     done += stage.steps + 1
+
+
+def _line(task: Task) -> str:
+    left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
+    return f"{task.description}: {task.percentage:.0f}%{left}"
 
 
 def _blocks_of(model: nn.Module, first: Call) -> Blocks:

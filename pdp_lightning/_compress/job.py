@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import rich
 from torch import nn
 from torch.optim import Optimizer
 
@@ -39,6 +40,7 @@ class Job:
     inputs: BlockInputs
     """The student's."""
     record: str | Path | None = None
+    prints: bool = False
     plan: ShapePlan | None = None
     """Once the student is cut."""
     speedup: float | None = None
@@ -75,6 +77,8 @@ class Job:
             if graph.unreached:
                 raise ValueError(unreached_layers(graph))
             run.trace(space)
+            if self.prints and space.is_even and space.loading:  # The run says the other kind.
+                rich.get_console().print(space.loading, markup=False, soft_wrap=True)
         run.begin()
         return run
 

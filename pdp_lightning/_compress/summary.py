@@ -33,7 +33,7 @@ def report(job: Job, goal: Goal, left_dense: Mapping[Layer, str], prints: bool) 
 def _quality(job: Job) -> tuple[str, bool]:
     held = job.data.held_back
     found = job.teacher.agreement(job.student, held or job.data.some(_FEW_BATCHES))
-    source = f"{len(held)} batches that were held back" if held else "the batches that it was given"
+    source = "batches that were held back" if held else "the batches that it was given"
     text = f"On {source}, it explains {found.explained:.1%} of the variance of the dense outputs"
     if found.same_answers is not None:
         text += f", and gives the same answer in {found.same_answers:.1%} of {found.rows:,} cases"

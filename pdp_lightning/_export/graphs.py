@@ -69,7 +69,9 @@ def as_onnx(model: nn.Module, example: Any) -> bytes:
 
     program = _trace(model, example)
     try:
-        converted: Any = torch.onnx.export(program, (), dynamo=True, verbose=False)
+        converted: Any = torch.onnx.export(
+            program, (), dynamo=True, verbose=False, output_names=_output_names(model, example)
+        )
         content = _marked(converted.model_proto)
         outputs = onnx_runner(content)(example)
     except Exception as error:
@@ -78,8 +80,8 @@ def as_onnx(model: nn.Module, example: Any) -> bytes:
     return content
 
 
-def as_int8(onnx_file: bytes, example: Any) -> bytes:
-    """Linear layers only. Their inputs are quantized as they come, which needs no calibration."""
+def as_int8(onnx_file: bytes, example: Any, with_tables: bool = False) -> bytes:
+    """Linear layers, and perhaps embeddings. Inputs are quantized as they come, uncalibrated."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
@@ -87,7 +89,8 @@ def as_int8(onnx_file: bytes, example: Any) -> bytes:
     del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
     with TemporaryDirectory() as folder:
         path = Path(folder) / "int8.onnx"
-        quantize_dynamic(model, path, op_types_to_quantize=["MatMul"], per_channel=True)
+        kinds = ["MatMul", "Gather"] if with_tables else ["MatMul"]
+        quantize_dynamic(model, path, op_types_to_quantize=kinds, per_channel=True)
         content = _marked(onnx.load(path))
     if b"MatMulInteger" not in content:
         raise ValueError(
@@ -114,11 +117,22 @@ def onnx_runner(onnx_file: bytes) -> Callable[[Any], list[Tensor]]:
     session = onnxruntime.InferenceSession(onnx_file, options, ["CPUExecutionProvider"])
 
     def run(example: Any) -> list[Tensor]:
-        inputs = zip(session.get_inputs(), tensors_in(example), strict=True)
-        outputs = session.run(None, {port.name: x.numpy(force=True) for port, x in inputs})
+        names = [port.name for port in session.get_inputs()]
+        if isinstance(example, Mapping) and example.keys() >= set(names):
+            example = [example[name] for name in names]
+        inputs = zip(names, tensors_in(example), strict=True)
+        outputs = session.run(None, {name: x.numpy(force=True) for name, x in inputs})
         return list(map(torch.as_tensor, outputs))
 
     return run
+
+
+@torch.no_grad()
+def _output_names(model: nn.Module, example: Any) -> list[str] | None:
+    outputs = call(model, example)
+    if isinstance(outputs, Mapping) and all(isinstance(x, Tensor) for x in outputs.values()):
+        return list(map(str, outputs))
+    return None
 
 
 def _marked(proto: Any) -> bytes:

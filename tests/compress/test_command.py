@@ -6,18 +6,21 @@ from pathlib import Path
 from random import Random
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
-from pdp_lightning import has_pattern
+from pdp_lightning import count_macs, has_pattern, load_pretrained
+from pdp_lightning._compress import driver
 from pdp_lightning.experiments.cli import main
 from pdp_lightning.experiments.ship import compress as command
-from pdp_lightning.experiments.ship import rivals
-from tests.patterns.test_heads import build
+from pdp_lightning.experiments.ship import folder, hub, rivals
+from tests.patterns.test_heads import MASKED, build
 
 WORDS = [f"w{number}" for number in range(20)]
 
@@ -27,7 +30,7 @@ def _quick(request, monkeypatch):
     """Exporting to ONNX takes seconds, so one test does it for all."""
     monkeypatch.setattr(rivals, "least_seconds", lambda calls, _: [1] * len(calls))
     if "int8" not in request.node.name:
-        monkeypatch.setattr(command, "_int8_rival", lambda *_: {})
+        monkeypatch.setattr(command, "_int8_rival", lambda *_, **__: {})
     words = Random(0)
     lines = (" ".join(words.choices(WORDS[1:], k=words.randint(3, 9))) for _ in range(60))
     Path("text.txt").write_text("\n".join(lines))
@@ -75,10 +78,13 @@ def test_a_smaller_model_keeps_its_head_and_comes_with_int8(capsys):
     assert sorted(x.name for x in Path().iterdir()) == ["model", "small", "text.txt"]
     tokenizer = hf.AutoTokenizer.from_pretrained("small")
     batch = tokenizer(["w1 w2 w3", "w4", "w5 w6"], padding=True, return_tensors="np")
-    [logits] = onnxruntime.InferenceSession("small/model.int8.onnx").run(None, dict(batch))
+    [logits] = onnxruntime.InferenceSession("small/model.int8.onnx").run(["logits"], dict(batch))
+    tables = [x for x in onnx.load("small/model.int8.onnx").graph.initializer if x.dims == [20, 32]]
+    assert [x.data_type for x in tables] == [onnx.TensorProto.UINT8]
     wanted = small(**{name: torch.tensor(x) for name, x in batch.items()}).logits.detach()
     np.testing.assert_allclose(logits, wanted, atol=0.15)
-    table = capsys.readouterr().out.partition("Wrote small.")[2]
+    before, _, table = capsys.readouterr().out.partition("Wrote small.")
+    assert "even, so BertForSequenceClassification.from_pretrained(folder) loads it" in before
     rows = re.findall(r"^([a-z][\w(), ]+?) +([\d.]+)% ", table, re.MULTILINE)
     names = ["dense", "int8 (ONNX)", "bfloat16", "pruned", "pruned, int8 (ONNX)"]
     assert [name for name, _ in rows] == names
@@ -161,7 +167,7 @@ def test_bad_input_is_refused_before_any_work(capsys):
     stored("bert")
     Path("few.txt").write_text("w1 w2\n" * 100)
     Path("wide.txt").write_text("w1 w2", "utf-16")
-    assert "has 1 different lines, and 36 are" in refusal(capsys, "--macs 0.8", data="few.txt")
+    assert "has 1 different texts, and 36 are" in refusal(capsys, "--macs 0.8", data="few.txt")
     assert "not text in UTF-8" in refusal(capsys, "--macs 0.8", data="wide.txt")
     assert "takes text, and model cannot" in refusal(capsys, "--macs 0.8", data="model")
     assert "model is in the way" in refusal(capsys, "--macs 0.8", out="model")
@@ -171,6 +177,94 @@ def test_bad_input_is_refused_before_any_work(capsys):
     assert "no device gpu" in refusal(capsys, "--macs 0.8 --device gpu")
     Path("model/modules.json").write_text('[{"path": "../other"}]')
     assert "outside its folder" in refusal(capsys, "--macs 0.8")
+
+
+def test_the_folder_keeps_what_is_still_true_and_names_the_rest(capsys, monkeypatch):
+    stored("bert")
+    card = "---\nlicense: mit\nmodel-index:\n- name: old\n  results: []\ntags: [a]\n---\n# Old\n"
+    files = {"LICENSE": "MIT", "processor_config.json": "{}", "README.md": card}
+    for name, text in (files | {"tf_model.h5": "", "eval_results.json": "{}"}).items():
+        Path("model", name).write_text(text)
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    run("--macs 0.8 --no-compare", data="../text.txt", out=".", model="../model")
+    assert {*files, "config.json", "model.safetensors"} < {x.name for x in Path().iterdir()}
+    for name in ("LICENSE", "tokenizer.json"):
+        assert Path(name).read_bytes() == Path("../model", name).read_bytes()
+    assert Path("model.safetensors").stat().st_mode == Path("LICENSE").stat().st_mode
+    card = Path("README.md").read_text()
+    assert card.startswith("---\nlicense: mit\ntags: [a]\n---\n# model, pruned")
+    assert re.search(r"--macs 0\.8.*\| pruned \|.*# Old", card, re.DOTALL)
+    said = capsys.readouterr().out
+    assert "dense model: eval_results.json, tf_model.h5." in said
+    assert "bfloat16" not in said
+    assert not Path("tf_model.h5").exists()
+
+
+def test_a_deep_cut_is_uneven_and_says_how_to_load_it(capsys):
+    stored("bert")
+    run("--macs 0.3")
+    assert "load it with pdp_lightning.load_pretrained(folder) or Auto" in capsys.readouterr().out
+    dense, small = load_pretrained("model"), load_pretrained("small")
+    assert count_macs(small, MASKED) <= 0.3 * count_macs(dense, MASKED)
+
+
+def test_an_embedder_whose_config_names_a_head_that_it_lacks(capsys):
+    stored("bert").bert.save_pretrained("model")
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(
+        json.dumps(config | {"architectures": ["BertForMaskedLM"]})
+    )
+    assert "is no finished BertForMaskedLM" in refusal(capsys, "--macs 0.8")
+    Path("model/modules.json").write_text('[{"path": ""}]')
+    run("--macs 0.8")
+    assert hf.AutoConfig.from_pretrained("small").architectures == ["BertModel"]
+
+
+def test_weights_that_have_no_place_are_named(capsys):
+    stored("bert")
+    config = json.loads(Path("model/config.json").read_text())
+    Path("model/config.json").write_text(json.dumps(config | {"architectures": None}))
+    hub.load_model("model")
+    assert "no place for classifier.bias, classifier.weight" in capsys.readouterr().out
+
+
+def test_offline_a_cache_that_may_lack_the_pooling_is_refused(monkeypatch):
+    def unreachable(*_):
+        raise LocalEntryNotFoundError("offline")
+
+    monkeypatch.setattr(folder, "hf_hub_download", unreachable)
+    with pytest.raises(ValueError, match="whether nobody/nothing has a modules"):
+        folder.belongings("nobody/nothing", has_head=False)
+
+
+def test_bart_with_a_classification_head():
+    stored("bert")
+    sizes = {f"{x}_{n}": 2 for x in ("encoder", "decoder") for n in ("layers", "attention_heads")}
+    sizes |= {"encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = hf.BartConfig(vocab_size=21, d_model=16, eos_token_id=20, **sizes)
+    hf.BartForSequenceClassification(config).save_pretrained("model")
+    core = Tokenizer.from_file("model/tokenizer.json")
+    core.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 20)])
+    core.save("model/tokenizer.json")
+    run("--pattern 2:4 --method wanda")
+    small = hf.AutoModelForSequenceClassification.from_pretrained("small")
+    assert has_pattern(small.model.decoder.layers[1].fc1, "2:4")
+
+
+def test_int8_of_a_model_that_ignores_one_of_its_inputs():
+    config = hf.DistilBertConfig(vocab_size=20, dim=24, hidden_dim=32, n_layers=1)
+    model, batch = hf.DistilBertForSequenceClassification(config).eval(), build("bert")[1]
+    batch = batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])}
+    [logits] = rivals.Form.in_onnx(rivals.int8_file(model, batch)).run(batch)
+    assert (logits - model(**batch).logits).norm() < 0.1 * logits.norm()
+
+
+def test_a_log_gets_lines_with_the_time_left(capsys, monkeypatch):
+    monkeypatch.setattr(driver, "SECONDS_BETWEEN_LINES", 0)
+    stored("bert")
+    run("--macs 0.8")
+    assert re.search(r"Distilling, loss [\d.]+: \d+%, about [\d:]+ left", capsys.readouterr().out)
 
 
 def test_a_models_own_code_is_not_run(capsys):

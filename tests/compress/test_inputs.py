@@ -1,0 +1,133 @@
+"""What the model gets from the files that people keep."""
+
+import csv
+import json
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import transformers as hf
+from PIL import Image
+from pyarrow import parquet
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+from pdp_lightning.experiments.ship.images import image_files, read_image
+from pdp_lightning.experiments.ship.inputs import Data, as_seen, read_batches
+from pdp_lightning.experiments.ship.texts import read_rows
+from tests.patterns.test_heads import build
+
+TEXTS = ["Привет, мир", 'He said "no"; twice', "plain"]
+ROWS = [
+    {"id": f"r{n}", "Text": text, "label": [0, "NA", float("nan")][n]}
+    for n, text in enumerate(TEXTS)
+]
+WORDS = ["<pad>", "<unk>", "<s>", "<sep>", *"abcdefghijklmnop"]
+
+
+def as_csv(file, encoding="utf-8", **dialect):
+    with file.open("w", encoding=encoding, newline="") as opened:
+        csv.writer(opened, **dialect).writerows([ROWS[0], *(x.values() for x in ROWS), ["", "", 7]])
+
+
+def as_json_lines(file, rows=ROWS):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+WRITERS = {
+    "lines.txt": lambda file: file.write_text("\n\n".join(TEXTS), "utf-8"),
+    "commas.csv": as_csv,
+    "excel.CSV": lambda file: as_csv(file, "utf-8-sig", delimiter=";"),
+    "glue.tsv": lambda file: as_csv(file, delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None),
+    "escaped.jsonl": as_json_lines,
+    "rows.parquet": lambda file: parquet.write_table(pa.table({"text": TEXTS}), file),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_every_format_gives_the_same_texts(name):
+    WRITERS[name](file := Path(name))
+    assert read_rows(file, None) == [(text,) for text in TEXTS]
+
+
+def test_other_columns_are_named_and_never_guessed():
+    (file := Path("own.csv")).write_text('title,body\nHi,"two\nlines"\n')
+    assert read_rows(file, ["body", "title"]) == [("two\nlines", "Hi")]
+    for columns in (None, ["text"]):
+        with pytest.raises(ValueError, match=r"--columns.*Its columns are 'title', 'body'"):
+            read_rows(file, columns)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("rows.txt", '{"text": "a"}', r"end its name in \.jsonl"),
+        ("rows.json", '[{"text": "a"}]', "Line 1 of rows.json is no JSON object"),
+        ("rows.csv", "text,label\na,b,c", "whole rows"),
+        ("rows.parquet", "text", "is no table"),
+    ],
+)
+def test_a_file_that_is_not_what_its_name_says(name, content, message):
+    Path(name).write_text(content)
+    with pytest.raises(ValueError, match=message):
+        read_rows(Path(name), None)
+
+
+def tokenizer():
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(WORDS)}, "<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    marks = [("<s>", 2), ("<sep>", 3)]
+    core.post_processor = processors.TemplateProcessing("<s> $A", "<s> $A <sep> $B", marks)
+    template = "<s>{% for x in messages %} {{ x.content }} <sep>{% endfor %}"
+    special = {"pad_token": "<pad>", "unk_token": "<unk>", "bos_token": "<s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)
+
+
+def seen(model, file, most=50):
+    learned, held = read_batches(Data(Path(file), None, 1, 12, most), model, words := tokenizer())
+    return [as_seen(batch, words).strip("'") for batch in learned + held]
+
+
+def test_a_reranker_gets_pairs_and_an_embedder_each_text():
+    as_json_lines(Path("pairs.jsonl"), [{"query": x, "passage": f"{x} a"} for x in WORDS[4:]])
+    model = build("bert")[0]
+    assert {*seen(model, "pairs.jsonl")} == {f"<s> {x} <sep> {x} a" for x in WORDS[4:]}
+    assert {"<s> b", "<s> b a"} < {*seen(model.bert, "pairs.jsonl")}
+
+
+def test_chats_go_through_the_template_with_one_start_token():
+    turns = [[{"role": "user", "content": x}, {"role": "bot", "content": "a"}] for x in WORDS[4:]]
+    as_json_lines(Path("chats.jsonl"), [{"messages": x} for x in turns])
+    assert {*seen(build("llama")[0], "chats.jsonl")} == {
+        f"<s> {x} <sep> a <sep>" for x in WORDS[4:]
+    }
+
+
+def test_prose_is_drawn_from_the_whole_file_and_each_span_has_the_start_token():
+    Path("book.txt").write_text("a " * 50_000 + "b " * 50_000)
+    spans = [span.split() for span in seen(build("llama")[0], "book.txt")]
+    assert {(span[0], len(span)) for span in spans} == {("<s>", 12)}
+    assert 0.25 < np.mean([span[-1] == "b" for span in spans]) < 0.75
+
+
+def test_mostly_unknown_words_are_refused():
+    Path("foreign.txt").write_text("\n".join(f"{Random(n).random()} x a" for n in range(20)))
+    with pytest.raises(ValueError, match=r"67% of the tokens .* would see '<s> <unk> <unk> a'"):
+        seen(build("bert")[0], "foreign.txt")
+
+
+def test_images_read_as_a_viewer_shows_them():
+    Image.fromarray(np.array([[0, 0x8000]], np.uint16)).save("deep.png")
+    Image.fromarray(np.array([[[0, 0, 0, 255], [0, 0, 0, 0]]], np.uint8)).save("ink.png")
+    found = [np.asarray(read_image(Path(x)))[0, :, 0].tolist() for x in ("deep.png", "ink.png")]
+    assert found == [[0, 128], [0, 255]]
+
+
+def test_linked_folders_are_read_once_and_hidden_ones_never():
+    for name in ("photos/a.png", "photos/.thumbnails/a.png", "elsewhere/b.png"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).touch()
+    Path("photos/link").symlink_to("../elsewhere")
+    Path("photos/loop").symlink_to(".")
+    assert image_files(Path("photos")) == [Path("photos/a.png"), Path("photos/link/b.png")]
