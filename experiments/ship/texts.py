@@ -32,7 +32,7 @@ def read_rows(file: Path, columns: Sequence[str] | None) -> list[Row]:
     if is_table(file):
         records = _records(file)
         names = _chosen(file, list(dict.fromkeys(name for x in records for name in x)), columns)
-        cells = [[record.get(name) for record in records] for name in names]
+        cells: list[list[Any]] = [[record.get(name) for record in records] for name in names]
     elif columns:
         raise SetupError(f"{file} has no columns. A table's name ends in {', '.join(_TABLES)}.")
     else:

@@ -63,7 +63,7 @@ class Rehearsal:
         if not (self._latest and self._collected):
             raise ValueError("The training has not called the model's forward.")
         copy, (batches, self._collected) = self._latest[0], (self._collected, [])
-        return Evidence(lambda: copy(batches[0]).prepared(), batches)
+        return Evidence(lambda: copy(batches[0]).prepared(), batches, has_labels=True)
 
     def stop_listening(self) -> None:
         self._listening.close()

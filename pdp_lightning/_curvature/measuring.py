@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pdp_lightning._curvature.elimination import Curve, Reader, eliminate
+from pdp_lightning._curvature.heads import even_out
 from pdp_lightning._curvature.moments import MOST_BYTES, Moments, Sample, in_waves, precise
 from pdp_lightning._curvature.taps import Product, Site, opened, sites_of, tapped
 from pdp_lightning._structure.anatomy import Anatomy
@@ -24,6 +25,7 @@ class Evidence(NamedTuple):
     copy: Callable[[], Subject]
     """Of the dense model. The gradient of its last scalar output tells what matters."""
     batches: Sequence[object]
+    has_labels: bool = False
 
     def on_each(self, subject: Subject) -> Iterator[Subject]:
         return map(subject.on, self.batches)
@@ -101,7 +103,10 @@ def _measure_wave(
         outputs = (tap := tapped(anatomy, sites, wants_gradients=True)).listen(batch)
         heard = {anatomy[site.name].requires_grad_(False) for site in tap.products}
         unheard = [weight for weight in unheard if weight not in heard]
-        _loss_among(outputs, number).backward()
+        loss = _loss_among(outputs, number)
+        if evidence.has_labels and any(loss is x for x in outputs):
+            even_out(loss, tap.nodes)
+        loss.backward()
         for site, products in tap.products.items():
             samples[site][number] = list(map(curvatures[site].add, products))
         for group in groups:

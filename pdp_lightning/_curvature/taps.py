@@ -107,6 +107,8 @@ class Tap(TorchFunctionMode):
         super().__init__()
         self.products: dict[Site, list[Product]] = {}
         """In the order of their first calls."""
+        self.nodes: dict[Any, int] = {}
+        """Of every matrix's product in the graph, with the axis of its outputs."""
         views = {site: site.view(weight) for site, weight in weights.items()}
         self._sites = {_layout(view): site for site, view in views.items() if view.numel()}
         self._wants_gradients = wants_gradients
@@ -135,17 +137,22 @@ class Tap(TorchFunctionMode):
         inputs, weight, bias = ([*args, kwargs.get("bias")][place] for place in places)
         site = self._sites.get(_layout(weight.movedim(axis, 1))) if weight.ndim > 1 else None
         kernel = _kernel(weight, *args[3:], **kwargs) if site and name.startswith("conv") else []
-        if site is None or kernel is None or (weight.ndim > 2 and not kernel):
-            return result
-        product = Product(inputs.detach(), result.detach(), bias is not None, kernel)
+        if site and kernel is not None and (weight.ndim == 2 or kernel):
+            product = Product(inputs.detach(), result.detach(), bias is not None, kernel)
+            result = self._overhear(site, product, result)
+        if result.grad_fn and (weight.ndim == 2 or name.startswith("conv")):
+            self.nodes[result.grad_fn] = 1 - weight.ndim
+        return result
+
+    def _overhear(self, site: Site, product: Product, result: Tensor) -> Tensor:
         self.products.setdefault(site, []).append(product)
         if not self._calls_left - 1 and not self._ends_at_sum:
             raise Enough
         self._calls_left -= 1
         # A new tensor, as the model may write to it.
         result = result + result.new_zeros((), requires_grad=self._wants_gradients)
-        if self._wants_gradients and result.requires_grad:
-            result.register_hook(lambda gradient: setattr(product, "gradient", gradient))
+        if self._wants_gradients and result.grad_fn:  # After any change that `even_out` makes.
+            result.grad_fn.register_hook(lambda _, pulls: setattr(product, "gradient", pulls[0]))
         self._awaiting[result.data_ptr()] = product, result.detach()
         return result
 

@@ -29,6 +29,8 @@ def _wide_gap(record: Record) -> str | None:
 
 
 def _empty_layers(record: Record) -> str | None:
+    if record.settings.get("pattern") in ("channel", "head"):
+        return None  # Emptying a part that does little is how a budget is met.
     sizes = record.sizes
     kept = sizes - record.points("pruned")[-1]
     share = np.maximum(2, _EMPTY_RELATIVE_DENSITY * kept.sum() / sizes.sum() * sizes)

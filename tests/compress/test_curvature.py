@@ -11,6 +11,8 @@ from torch import nn
 from pdp_lightning import PDP, count_macs, distil
 from pdp_lightning._curvature import moments
 from pdp_lightning._curvature.elimination import Reader, eliminate
+from pdp_lightning._curvature.heads import even_out
+from pdp_lightning._curvature.taps import Site, Tap
 from pdp_lightning.baselines import Magnitude
 from tests.compress.test_compress import distance, features, quick
 from tests.patterns.networks import randomized
@@ -49,6 +51,20 @@ def test_moments_give_weighted_least_squares_from_pieces(monkeypatch):
     design = nn.functional.pad(inputs + 1000, (0, 1), value=1)
     expected = np.linalg.lstsq(design * root, wanted * root, rcond=None)[0]
     np.testing.assert_allclose(torch.column_stack(found.solve()).T, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("has_head", [True, False])
+def test_each_example_pulls_at_a_head_equally_and_padding_not_at_all(has_head):
+    torch.manual_seed(0)
+    first, second, inputs = nn.Linear(4, 4), nn.Linear(4, 4), torch.randn(2, 3, 4)
+    weights = torch.tensor([[1e-6, 1, 0], [1e3, 1, 1]])
+    with Tap({(site := Site("second", 1)): second.weight}, wants_gradients=True) as tap:
+        outputs = second(hidden := first(inputs))
+        loss = ((outputs if has_head else outputs + hidden)[..., 0] * weights).sum()
+    even_out(loss, tap.nodes)
+    loss.backward()
+    expected = weights.sign() / 5**0.5 if has_head else weights
+    torch.testing.assert_close(tap.products[site][0].gradient.norm(dim=2), expected)
 
 
 class Gated(nn.Module):

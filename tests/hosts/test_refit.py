@@ -91,6 +91,14 @@ def test_it_is_the_default_and_keeps_what_the_soft_mask_loses(host):
     assert accuracy(pruned(host, refit=False)) < 0.8
 
 
+@pytest.mark.filterwarnings("error:Nearly empty")
+def test_a_thin_layer_is_no_cause_for_a_warning():
+    callback = PDPCallback(
+        pattern="channel", allocation={"net.0": 0.1, "net.2": 0.98}, record="flips"
+    )
+    assert fit(callback, model=trained()).net[2].weight.any(1).sum() == 1
+
+
 def test_a_model_from_scratch_keeps_the_soft_mask():
     default, soft = (train(PDPCallback(**GOAL, refit=x), Net(wide)) for x in (None, False))
     assert_same(snapshot(default), snapshot(soft))
