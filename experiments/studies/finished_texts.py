@@ -104,6 +104,7 @@ def minilm(data: Path) -> Case:
         "`speedup=2`": compressed(PDP(speedup=2)),
         '`speedup=2`, `allocation="global"`': compressed(PDP(speedup=2, allocation="global")),
         "the first three layers, distilled": first_layers("encoder.layer", 3),
+        "the same with `lr=0.0006`": first_layers("encoder.layer", 3, 6e-4),
     }
     return Case(dense, given.batches, ways, score)
 

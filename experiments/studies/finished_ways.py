@@ -37,11 +37,11 @@ def compressed(method: Any, steps: int | None = None) -> Way:
     return lambda model, batches: compress(model, batches, method, steps=steps)
 
 
-def first_layers(path: str, count: int) -> Way:
+def first_layers(path: str, count: int, lr: float | None = None) -> Way:
     def way(model: Any, batches: Sequence[Any]) -> Any:
         small = copy.deepcopy(model)
         del small.get_submodule(path)[count:]
-        return distil(model, batches, small, steps=_RIVAL_STEPS)
+        return distil(model, batches, small, steps=_RIVAL_STEPS, lr=lr)
 
     return way
 
