@@ -24,7 +24,7 @@ examples: .venv-examples/installed
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
 RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minilm patterns \
 	speed-minilm speed-fashion-mnist ablation-fashion-mnist ablation-shakespeare ablation temperature \
-	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns tuning-speed \
+	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns \
 	tau-fashion-mnist tau-shakespeare unchanged-minilm
 results: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.archive unpack experiments/published build/published

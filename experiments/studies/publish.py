@@ -163,13 +163,13 @@ def _landing(found: Any) -> str:
 def _finished(found: Any) -> str:
     """A table for each model, as each has its own scores."""
     tables = []
-    for model, ways in found.items():
+    for ways in found.values():
         names = list(ways["dense"]["0"])
         rows = (
-            [way, str(len(runs)), *(_figure(name, list(runs.values())) for name in names)]
+            [way.replace("`", ""), str(len(runs)), *(_figure(x, [*runs.values()]) for x in names)]
             for way, runs in ways.items()
         )
-        tables.append(_markdown([model, "seeds", *names], rows))
+        tables.append(_markdown(["method", "seeds", *names], rows))
     return "\n".join(tables)
 
 
