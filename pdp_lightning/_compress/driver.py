@@ -132,7 +132,9 @@ def _stem_of_version_1(folder: Path, goal: Goal, dense: nn.Module, source: Sourc
 
 def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> None:
     total = sum(stage.steps + 1 for part in parts for stage in part.stages)
-    with Progress(disable=not is_shown, transient=True) as bar, ExitStack() as until_the_end:
+    # The pace differs from stage to stage, so the last half minute would mislead.
+    bar = Progress(disable=not is_shown, transient=True, speed_estimate_period=3600)
+    with bar, ExitStack() as until_the_end:
         task, done = bar.add_task("", total=total), 0
         is_logged = is_shown and not bar.console.is_terminal  # There the bar shows nothing.
         next_line = time.monotonic() + SECONDS_BETWEEN_LINES
