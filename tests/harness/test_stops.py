@@ -25,6 +25,8 @@ def test_it_goes_on_where_it_stopped_and_fills_both_tables(monkeypatch):
     assert first == earlier
     assert second["dense"]["epochs"] < second["default"]["epochs"] < 200
     assert [2 < run["steps"] <= 8 for run in found["landing"]["2"].values()] == [True, True]
-    page = regenerate("<!-- patience a -->\n<!-- end --><!-- landing a -->\n<!-- end -->", Path())
+    page = regenerate(
+        "<!-- patience table -->\n<!-- end --><!-- landing table -->\n<!-- end -->", Path()
+    )
     assert f"| cnn | dense | {(1 + second['dense']['epochs']) / 2:.1f} ±" in page
     assert "| 2 | " in page
