@@ -6,11 +6,13 @@ from pdp_lightning._lazy import lazy_exports
 
 if TYPE_CHECKING:
     from pdp_lightning._compress.driver import compress, distil
+    from pdp_lightning._compress.max_drop import MaxDrop
     from pdp_lightning._core.pruner import Pruner
     from pdp_lightning._export.graphs import save_onnx, save_program
     from pdp_lightning._export.semi_structured import to_semi_structured
     from pdp_lightning._export.sparse_cpu import to_sparse_cpu
     from pdp_lightning._export.sparse_file import load_sparse, save_sparse
+    from pdp_lightning._export.vocabulary import prune_vocabulary
     from pdp_lightning._hosts.lightning.callback import PDPCallback, RectifiedPDPCallback
     from pdp_lightning._methods.method import Method, Step
     from pdp_lightning._methods.pdp import PDP
@@ -28,6 +30,8 @@ else:
             "_structure.operations": "count_macs",
             "_structure.timing": "measure_speedup",
             "_compress.driver": "compress distil",
+            "_compress.max_drop": "MaxDrop",
+            "_export.vocabulary": "prune_vocabulary",
             "_core.pruner": "Pruner",
             "_export.graphs": "save_onnx save_program",
             "_export.semi_structured": "to_semi_structured",
@@ -47,6 +51,7 @@ else:
 __all__ = [
     "PDP",
     "Cut",
+    "MaxDrop",
     "Method",
     "PDPCallback",
     "Pruner",
@@ -62,6 +67,7 @@ __all__ = [
     "load_shrunk",
     "load_sparse",
     "measure_speedup",
+    "prune_vocabulary",
     "save_onnx",
     "save_program",
     "save_sparse",

@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from rich.progress import Progress, Task
 from torch import Tensor, nn
 
 from pdp_lightning._compress import models
@@ -22,7 +19,9 @@ from pdp_lightning._compress.checkpoints import (
     fingerprint_of_version_1,
 )
 from pdp_lightning._compress.job import Job, Part
+from pdp_lightning._compress.max_drop import MaxDrop
 from pdp_lightning._compress.one_shot import OneShot
+from pdp_lightning._compress.progress import showing_progress
 from pdp_lightning._compress.recipes import MODEL_STEPS, Goal, distillation, recipe, usual_steps
 from pdp_lightning._compress.scaling import standardized
 from pdp_lightning._compress.summary import report
@@ -37,15 +36,13 @@ from pdp_lightning.checks import check_positive, check_steps
 
 Model = TypeVar("Model", bound=nn.Module)
 
-SECONDS_BETWEEN_LINES = 30
-
 
 @torch.inference_mode(False)
 @torch.enable_grad()
 def compress(
     model: Model,
     batches: Iterable[Any],
-    method: Method | OneShot,
+    method: Method | OneShot | MaxDrop,
     *,
     steps: int | None = None,
     lr: float | None = None,
@@ -57,13 +54,16 @@ def compress(
 
     Args:
         batches: Arguments of `forward`: tensors, or tuples or dicts of several.
-        method: Such as `PDP(0.7)`, `PDP(pattern="2:4")` or `PDP(speedup=2)`.
+        method: Such as `PDP(0.7)`, `PDP(pattern="2:4")`, `PDP(speedup=2)` or `MaxDrop(2)`.
         steps: For each block, or for the whole model if it is pruned at once. 0 trains nothing.
         lr: Adam's. By default it follows each layer's scale.
         record: A folder for the flip records, which `pdp report` reads.
         resume: A folder in which the progress is saved. The same call goes on from there.
         progress: Show a progress bar, what was pruned, and how good the result is.
     """
+    max_drop = None
+    if isinstance(method, MaxDrop):
+        max_drop, method = method, method.method()
     if not isinstance(method, OneShot):
         check_method(method)
     _check(batches, steps, lr)
@@ -76,19 +76,21 @@ def compress(
         source = Source(batches)
         blocks = _blocks_of(dense, *source.first(1))
         targets, left_dense = plan_targets(student, blocks, method.resolved())
-        goal = Goal(method, targets, usual_steps(targets) if steps is None else steps, lr)
+        steps = usual_steps(targets) if steps is None else steps
+        goal = Goal(method, targets, steps, lr, max_drop=max_drop)
         stem = old_stem = resume and _stem_of_version_1(Path(resume), goal, dense, source)
         data = Calibration.drawn(dense, source, max(goal.steps, BATCHES))
         if resume and not stem:
             calls = (batch.inputs for batch in data.batches)
-            stem = Path(resume, fingerprint((method.describe(), goal.steps, lr), dense, calls))
+            settings = method.describe() | (max_drop.describe(dense) if max_drop else {})
+            stem = Path(resume, fingerprint((settings, steps, lr), dense, calls))
         inputs = BlockInputs(student, blocks, data.batches)
         job = Job(student, Teacher(dense, blocks, data), data, inputs, record, progress)
         if old_stem:
             goal = goal.as_in_version_1()
         parts = recipe(job, goal, BlockInputs(dense, blocks, data.batches))
-        _run(job, parts, stem or None, progress)
-        report(job, goal, left_dense, progress)
+        _run(job, parts, stem or None)
+        report(job, goal, left_dense)
     return student
 
 
@@ -110,9 +112,9 @@ def distil(
         blocks = _blocks_of(dense, *source.first(1))
         data = Calibration.drawn(dense, source, max(steps, BATCHES))
         inputs = BlockInputs(student, blocks, data.batches)
-        job = Job(student, Teacher(dense, blocks, data), data, inputs)
+        job = Job(student, Teacher(dense, blocks, data), data, inputs, prints=progress)
         job.teacher.check_outputs()
-        _run(job, [distillation(job, steps, lr)], None, progress)
+        _run(job, [distillation(job, steps, lr)], None)
     return student
 
 
@@ -130,14 +132,9 @@ def _stem_of_version_1(folder: Path, goal: Goal, dense: nn.Module, source: Sourc
     return folder / stem if any(folder.glob(f"{stem}-*.pt")) else None
 
 
-def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> None:
-    total = sum(stage.steps + 1 for part in parts for stage in part.stages)
-    # The pace differs from stage to stage, so the last half minute would mislead.
-    bar = Progress(disable=not is_shown, transient=True, speed_estimate_period=3600)
-    with bar, ExitStack() as until_the_end:
-        task, done = bar.add_task("", total=total), 0
-        is_logged = is_shown and not bar.console.is_terminal  # There the bar shows nothing.
-        next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+def _run(job: Job, parts: Sequence[Part], stem: Path | None) -> None:
+    total, done = sum(stage.steps + 1 for part in parts for stage in part.stages), 0
+    with showing_progress(total, job.prints) as update, ExitStack() as until_the_end:
         for number, part in enumerate(parts):
             checkpoint = StageCheckpoint(stem and Path(f"{stem}-{number}.pt"), job, part)
             if part.standardizes:
@@ -147,22 +144,14 @@ def _run(job: Job, parts: Sequence[Part], stem: Path | None, is_shown: bool) -> 
                 first, saved = checkpoint.load()
                 for index, stage in enumerate(part.stages):
                     title = f"{stage.title} ({part.path})" if part.path else stage.title
-                    bar.update(task, description=title, completed=done)
+                    update(description=title, completed=done)
                     for loss, state in stage(job, saved) if index >= first else ():
-                        bar.update(task, advance=1, description=f"{title}, loss {loss:.4f}")
-                        if is_logged and time.monotonic() > next_line:
-                            bar.console.print(_line(bar.tasks[0]), markup=False, soft_wrap=True)
-                            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+                        update(advance=1, description=f"{title}, loss {loss:.4f}")
                         if checkpoint.is_due:
                             checkpoint.save(index, state())
                     if index >= first:
                         checkpoint.save(index + 1, saved := {})
                     done += stage.steps + 1
-
-
-def _line(task: Task) -> str:
-    left = f", about {timedelta(seconds=task.time_remaining)} left" if task.time_remaining else ""
-    return f"{task.description}: {task.percentage:.0f}%{left}"
 
 
 def _blocks_of(model: nn.Module, first: Call) -> Blocks:

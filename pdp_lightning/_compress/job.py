@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -26,6 +26,7 @@ from pdp_lightning._structure.graph.channel_graph import Block
 from pdp_lightning._structure.graph.tracing import unreached_layers
 from pdp_lightning._structure.outputs import Call
 from pdp_lightning._structure.plan import ShapePlan
+from pdp_lightning._structure.space import ShapeSpace
 
 State = dict[str, Any]
 Steps = Iterator[tuple[float, Callable[[], State]]]
@@ -63,6 +64,18 @@ class Job:
         apply_plan(self.student, plan, example)
         self.plan = plan
 
+    def say(self, text: str) -> None:
+        if self.prints:
+            rich.get_console().print(text, markup=False, highlight=False, soft_wrap=True)
+
+    def explore(self, method: Method) -> ShapeSpace:
+        graph, space = explore(self.student, method, Rehearsal(self.student, self.example, None))
+        if graph.unreached:
+            raise ValueError(unreached_layers(graph))
+        if space.loading:
+            self.say(space.loading)
+        return space if not self.prints else replace(space, loading="")
+
     def run(self, method: Method, optimizer: Optimizer, steps: int, name: str, saved: State) -> Run:
         folder = partial(str, self.record) if self.record else None
         clock, example = Clock(None, None, max(steps, 1)), self.example
@@ -73,12 +86,7 @@ class Job:
             run.resume(saved["pruning"], with_weights=True)
             return run
         if method.request:
-            graph, space = explore(self.student, method, Rehearsal(self.student, example, None))
-            if graph.unreached:
-                raise ValueError(unreached_layers(graph))
-            run.trace(space)
-            if self.prints and space.is_even and space.loading:  # The run says the other kind.
-                rich.get_console().print(space.loading, markup=False, soft_wrap=True)
+            run.trace(self.explore(method))
         run.begin()
         return run
 

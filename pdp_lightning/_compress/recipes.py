@@ -13,6 +13,7 @@ from pdp_lightning._compress.blocks import BlockInputs
 from pdp_lightning._compress.calibration import Batch
 from pdp_lightning._compress.job import Job, Part, Stage
 from pdp_lightning._compress.losses import block_error
+from pdp_lightning._compress.max_drop import MaxDrop
 from pdp_lightning._compress.one_shot import OneShot
 from pdp_lightning._compress.sparsegpt import SparseGPT
 from pdp_lightning._compress.stages.choose import Choose
@@ -21,6 +22,7 @@ from pdp_lightning._compress.stages.distil import Distil
 from pdp_lightning._compress.stages.learn_mask import LearnMask
 from pdp_lightning._compress.stages.norms import RefreshNorms, has_batch_norm
 from pdp_lightning._compress.stages.one_stroke import OneStroke
+from pdp_lightning._compress.stages.search import Search
 from pdp_lightning._compress.targets import Target
 from pdp_lightning._core.run import Run
 from pdp_lightning._curvature.measuring import BATCHES
@@ -36,6 +38,7 @@ _MASK_LR, _DISTIL_LR, _LANGUAGE_LR = 0.05, 0.003, 0.001
 _BATCH_NORM_LR = 0.25  # With its statistics fixed, it passes every change of scale on.
 # Channels gain more from the steps in their final shape than from a slow choice.
 _BRIEF = {"ramp": 0.05, "anneal": 0.1}
+_MENDED = 0.5  # Of the points that a cut loses, by the distillation. A cautious share.
 _PRUNED_BEFORE = 0.05  # Fewer zeros than this in a model are taken for chance.
 _MOST_DISTILLED = 2**30  # Adam needs 12 more bytes for each weight.
 
@@ -48,6 +51,7 @@ class Goal(NamedTuple):
     steps: int
     lr: float | None
     standardizes: bool = True
+    max_drop: MaxDrop | None = None
 
     def as_in_version_1(self) -> Goal:
         """Such progress goes on with the stages that it began with."""
@@ -86,6 +90,9 @@ def distillation(job: Job, steps: int, lr: float | None) -> Part:
 
 
 def _for_channels(job: Job, goal: Goal, method: Method) -> list[Part]:
+    if goal.max_drop:
+        search = Search(goal.max_drop, BATCHES, _MENDED * min(goal.steps / MODEL_STEPS, 1))
+        return [Part("", [search]), distillation(job, goal.steps, goal.lr)]
     method = method.replaced(**method.fine_tuning_changes())
     if method.cuts_at_once:
         method = method.replaced(warmup=0)

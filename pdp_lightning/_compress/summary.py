@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-import rich
-
 from pdp_lightning._compress.job import Job
+from pdp_lightning._compress.max_drop import MaxDrop, Score
 from pdp_lightning._compress.recipes import Goal
 from pdp_lightning._compress.targets import OUTSIDE
 from pdp_lightning._core.layer_set import listed
@@ -18,16 +17,30 @@ _POOR = 0.5  # Of the variance. A classifier then changes about one answer in se
 _FEW_BATCHES = 8
 
 
-def report(job: Job, goal: Goal, left_dense: Mapping[Layer, str], prints: bool) -> None:
+def report(job: Job, goal: Goal, left_dense: Mapping[Layer, str]) -> None:
     quality, is_poor = _quality(job) if job.teacher.terms else ("", False)
-    if prints:
+    if job.prints:
         size = _shrunk(job) if job.plan else _zeros(goal, left_dense)
-        text = f"{goal.method.name} {size} {quality}".strip()
-        rich.get_console().print(text, markup=False, highlight=False)
+        job.say(f"{goal.method.name} {size} {quality}".strip())
     elif unfit := {layer: why for layer, why in left_dense.items() if why != OUTSIDE}:
         warn(f'pattern="{goal.method.pattern}" leaves dense: {listed(unfit)}.')
+    if goal.max_drop:
+        _judge(job, goal.max_drop)
     if is_poor:
         warn(f"The pruned model is poor. {quality} Prune less, or give more inputs and steps.")
+
+
+def _judge(job: Job, goal: MaxDrop) -> None:
+    """Only on data that did not choose the shape."""
+    if goal.check:
+        dense, small = (Score.of(goal.check, x).value for x in (job.teacher.model, job.student))
+    elif job.data.held_back and not goal.metric:
+        dense, small = 100, job.teacher.agreement(job.student, job.data.held_back).points
+    else:
+        return
+    job.say(text := f"On data that did not choose it, it scores {small:.1f}, from {dense:.1f}.")
+    if not dense - small <= goal.points:
+        warn(f"The pruned model misses the goal of {goal.points:g} points. {text}")
 
 
 def _quality(job: Job) -> tuple[str, bool]:

@@ -47,6 +47,10 @@ class Agreement(NamedTuple):
     same_answers: float | None
     rows: int
 
+    @property
+    def points(self) -> float:
+        return 100 * (self.explained if self.same_answers is None else self.same_answers)
+
 
 class Teacher:
     def __init__(self, model: nn.Module, blocks: Iterable[str], data: Calibration) -> None:
@@ -76,6 +80,8 @@ class Teacher:
         terms = [term(name, 1 / len(live)) for name in live]
         if terms and isinstance(terms[0].kind, Values) and live[terms[0].output].ndim == 3:
             terms.insert(0, term(terms[0].output, _POOLED_WEIGHT, is_pooled=True))
+        elif terms and terms[0].output.endswith("embedding"):  # The model has pooled them itself.
+            terms[0] = terms[0]._replace(weight=_POOLED_WEIGHT)
         return terms
 
     def check_outputs(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import io
 import zipfile
 from collections.abc import Callable, Mapping
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram, ShapesCollection
 
 from pdp_lightning._structure.outputs import call, relative_change, tensors_in, tolerance_of
+from pdp_lightning._structure.subject import twin_of
 from pdp_lightning.files import MARK, check_replaceable, has_mark, write_atomically
 
 # Rounding to int8 moves outputs by a few percent. Far more is a fault of the conversion.
@@ -33,7 +35,7 @@ def save_onnx(
 
     Args:
         example_input: The argument of `model`, or a tuple or a dict of its arguments.
-        int8: Quantize the linear layers. Zeros stay zeros.
+        int8: Quantize the linear layers and the embeddings. Zeros stay zeros.
         overwrite: Replace a file that this library did not write.
     """
     check_replaceable(path, has_mark, overwrite)
@@ -58,7 +60,7 @@ def is_our_program(path: Path) -> bool:
 
 def as_program(model: nn.Module, example: Any) -> bytes:
     program, file = _trace(model, example), io.BytesIO()
-    _check(call(program.module(), example), model, example)
+    _check(call(program.module(), example), _outputs(model, example), model)
     torch.export.save(program, file, extra_files={MARK: ""})
     return file.getvalue()
 
@@ -67,21 +69,26 @@ def as_onnx(model: nn.Module, example: Any) -> bytes:
     import onnxruntime  # noqa: F401  # Either would be missed only after the tracing.
     import onnxscript  # noqa: F401
 
-    program = _trace(model, example)
+    if is_pretrained := hasattr(model, "main_input_name") and isinstance(example, Mapping):
+        model, example = _as_in_optimum(model, example)
+    program, expected = _trace(model, example), _outputs(model, example)
+    is_named = isinstance(expected, Mapping) and all(map(torch.is_tensor, expected.values()))
     try:
+        names = list(map(str, expected)) if is_named else None
         converted: Any = torch.onnx.export(
-            program, (), dynamo=True, verbose=False, output_names=_output_names(model, example)
+            program, (), dynamo=True, verbose=False, output_names=names
         )
-        content = _marked(converted.model_proto)
+        proto = converted.model_proto
+        content = _marked(_with_named_axes(proto) if is_pretrained else proto)
         outputs = onnx_runner(content)(example)
     except Exception as error:
         raise ValueError(f"The model does not convert to ONNX. Try .pt2. {error}") from error
-    _check(outputs, model, example)
+    _check(outputs, expected, model)
     return content
 
 
-def as_int8(onnx_file: bytes, example: Any, with_tables: bool = False) -> bytes:
-    """Linear layers, and perhaps embeddings. Inputs are quantized as they come, uncalibrated."""
+def as_int8(onnx_file: bytes, example: Any) -> bytes:
+    """Linear layers and embeddings. Inputs are quantized as they come, uncalibrated."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
@@ -89,8 +96,7 @@ def as_int8(onnx_file: bytes, example: Any, with_tables: bool = False) -> bytes:
     del model.graph.value_info[:]  # The quantizer transposes weights, and trips over their shapes.
     with TemporaryDirectory() as folder:
         path = Path(folder) / "int8.onnx"
-        kinds = ["MatMul", "Gather"] if with_tables else ["MatMul"]
-        quantize_dynamic(model, path, op_types_to_quantize=kinds, per_channel=True)
+        quantize_dynamic(model, path, op_types_to_quantize=["MatMul", "Gather"], per_channel=True)
         content = _marked(onnx.load(path))
     if b"MatMulInteger" not in content:
         raise ValueError(
@@ -128,11 +134,33 @@ def onnx_runner(onnx_file: bytes) -> Callable[[Any], list[Tensor]]:
 
 
 @torch.no_grad()
-def _output_names(model: nn.Module, example: Any) -> list[str] | None:
-    outputs = call(model, example)
-    if isinstance(outputs, Mapping) and all(isinstance(x, Tensor) for x in outputs.values()):
-        return list(map(str, outputs))
-    return None
+def _outputs(model: nn.Module, example: Any) -> Any:
+    return call(model, example)
+
+
+def _as_in_optimum(model: Any, example: Mapping[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    """A Hugging Face model without its cache, and without the inputs that it ignores."""
+    twin: Any = twin_of(model, None).model
+    for config in (x.config for x in twin.modules() if hasattr(x, "config")):
+        config.use_cache = False
+    taken = inspect.signature(twin.forward).parameters
+    return twin, {name: example[name] for name in taken if name in example}
+
+
+def _with_named_axes(proto: Any) -> Any:
+    """Clients of Hugging Face models work out the outputs' sizes from these names."""
+    ports, names = (
+        [*proto.graph.input, *proto.graph.output, *proto.graph.value_info],
+        dict[str, str](),
+    )
+    for port in proto.graph.input:
+        length = "decoder_sequence_length" if "decoder" in port.name else "sequence_length"
+        axes = zip(port.type.tensor_type.shape.dim, ["batch_size", length], strict=False)
+        names |= {axis.dim_param: name for axis, name in axes if axis.dim_param}
+    for axis in (axis for port in ports for axis in port.type.tensor_type.shape.dim):
+        if axis.dim_param in names:
+            axis.dim_param = names[axis.dim_param]
+    return proto
 
 
 def _marked(proto: Any) -> bytes:
@@ -145,7 +173,8 @@ def _trace(model: nn.Module, example: Any) -> ExportedProgram:
     args, kwargs = ((), dict(example)) if isinstance(example, Mapping) else (positional, {})
     shapes: Any = ShapesCollection()
     for tensor in tensors_in(example):
-        free = tensor.shape[: 1 if tensor.is_floating_point() else 2]  # Tokens have a length too.
+        has_length = tensor.ndim == 2 or not tensor.is_floating_point()  # Tokens, or a sound.
+        free = tensor.shape[: 2 if has_length else 1]
         shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(free) if size > 1}
     try:
         return torch.export.export(model, args, kwargs, dynamic_shapes=shapes, strict=False)
@@ -156,10 +185,9 @@ def _trace(model: nn.Module, example: Any) -> ExportedProgram:
         ) from error
 
 
-@torch.no_grad()
-def _check(outputs: object, model: nn.Module, example: Any) -> None:
-    expected, found = list(tensors_in(call(model, example))), list(tensors_in(outputs))
-    if len(found) != len(expected) or relative_change(expected, found) > tolerance_of(model):
+def _check(outputs: object, expected: object, model: nn.Module) -> None:
+    ours, theirs = list(tensors_in(outputs)), list(tensors_in(expected))
+    if len(ours) != len(theirs) or relative_change(theirs, ours) > tolerance_of(model):
         raise ValueError(
             "The exported graph does not give the model's outputs, so nothing was written. Call "
             "eval(), take randomness and state out of forward, or export to .safetensors."

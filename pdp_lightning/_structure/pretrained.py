@@ -91,4 +91,4 @@ def _auto_classes(model: Any) -> list[str]:
 
     autos = {n: x for n, x in vars(modeling_auto).items() if n.startswith("AutoModel")}
     found = [name for name, auto in autos.items() if builds_it(vars(auto)["_model_mapping"])]
-    return sorted(found, key=lambda name: name.endswith("PreTraining"))
+    return sorted(found, key=lambda name: (name.endswith("PreTraining"), name != "AutoModel"))

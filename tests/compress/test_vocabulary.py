@@ -1,0 +1,71 @@
+"""`prune_vocabulary`, with each kind of tokenizer."""
+
+from random import Random
+
+import pytest
+import torch
+import transformers as hf
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from pdp_lightning import prune_vocabulary
+from tests.patterns.test_heads import SIZES, build
+
+ENGLISH = "the quick brown foxes jumped over seventeen sleeping hounds and wandered there".split()  # noqa: SIM905
+RUSSIAN = "быстрые рыжие лисицы перепрыгнули через семнадцать спящих собак".split()  # noqa: SIM905
+
+
+def texts(words, seed=0):
+    random = Random(seed)
+    return [" ".join(random.choices(words, k=random.randint(2, 6))) for _ in range(40)]
+
+
+def tokenizer_of(kind):
+    options = {"vocab_size": 400, "special_tokens": ["<unk>"], "show_progress": False}
+    if kind == "WordPiece":
+        core = Tokenizer(models.WordPiece(unk_token="<unk>"))
+        core.pre_tokenizer, core.decoder = pre_tokenizers.Whitespace(), decoders.WordPiece()
+    elif kind == "Unigram":
+        core, options["unk_token"] = Tokenizer(models.Unigram()), "<unk>"
+        core.pre_tokenizer, core.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    else:
+        core = Tokenizer(models.BPE())
+        core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+        options |= {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "vocab_size": 600}
+    trainer = getattr(trainers, f"{kind.replace('BPE', 'Bpe')}Trainer")(**options)
+    core.train_from_iterator(texts(ENGLISH) + texts(RUSSIAN), trainer)
+    core.add_special_tokens(["<s>", "<pad>"])  # At the end, so that their numbers change.
+    marks = [("<s>", core.token_to_id("<s>"))]
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=marks)
+    special = {"unk_token": "<unk>", "pad_token": "<pad>", "bos_token": "<s>"}
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+@pytest.mark.parametrize("kind", ["WordPiece", "Unigram", "BPE"])
+def test_one_language_keeps_its_outputs_and_the_other_is_still_encoded(kind):
+    words = tokenizer_of(kind)
+    sizes = SIZES | {"vocab_size": len(words) + 3, "pad_token_id": words.pad_token_id}
+    dense = hf.BertModel(hf.BertConfig(**sizes)).eval()
+    for part in prune_vocabulary(dense, words, texts(ENGLISH)):
+        part.save_pretrained("small")
+    small, fewer = hf.AutoModel.from_pretrained("small"), hf.AutoTokenizer.from_pretrained("small")
+    assert small.config.vocab_size == len(fewer) < len(words)
+    assert small.config.pad_token_id == fewer.pad_token_id != words.pad_token_id
+    assert dense.config.vocab_size == len(dense.get_input_embeddings().weight) == len(words) + 3
+    ours, theirs = (x(texts(ENGLISH, 1), padding=True, return_tensors="pt") for x in (fewer, words))
+    assert torch.equal(small(**ours)[0], dense(**theirs)[0])
+    foreign = " ".join(RUSSIAN)
+    assert len(spelled := fewer(foreign).input_ids) > len(words(foreign).input_ids)
+    assert fewer.decode(spelled, skip_special_tokens=True).strip() == foreign
+
+
+def test_a_word_that_the_texts_lack_stays_if_it_is_spelled_like_them():
+    words = tokenizer_of("WordPiece")
+    dense = hf.BertModel(hf.BertConfig(**SIZES | {"vocab_size": len(words)}))
+    fewer = prune_vocabulary(dense, words, ["the wandered", "her"])[1]
+    assert fewer.tokenize("there") == ["there"] != fewer.tokenize("quick")
+    assert "quick" not in fewer.vocab
+
+
+def test_a_model_that_writes_is_refused():
+    with pytest.raises(ValueError, match="writes words"):
+        prune_vocabulary(build("llama")[0], tokenizer_of("BPE"), ["a"])
