@@ -1,4 +1,4 @@
-"""The error that the `pdp` command prints without a traceback."""
+"""The errors that the `pdp` command prints without a traceback."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,6 +6,10 @@ from contextlib import contextmanager
 
 class SetupError(ValueError):
     """A fault in the recipe, task or data. Every run would meet it, so the comparison stops."""
+
+
+class Missed(Exception):
+    """The work is done and kept, but falls short of what was asked."""
 
 
 @contextmanager

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.experiments.errors import Missed, SetupError
 
 COMMANDS = {
     "compress": "make a Hugging Face model smaller and faster, from unlabelled inputs",
@@ -16,11 +16,11 @@ COMMANDS = {
     "workspace": "save a view of the pruning metrics and pictures in a W&B project",
     "bench": "time training steps against dense ones",
     "inspect": "print a checkpoint's sparsity by layer, its patterns and its size",
-    "export": "turn a checkpoint into a sparse file, an ONNX model or a torch.export program",
+    "export": "turn a checkpoint or a Hugging Face model into a sparse file, ONNX or a program",
 }
 _OPTIONAL = """
     PIL filelock huggingface_hub jsonargparse onnx onnxruntime onnxscript optuna platformdirs
-    plotly pyarrow scipy sklearn submitit transformers wandb wandb_workspaces
+    plotly pyarrow scipy sentence_transformers sklearn submitit transformers wandb wandb_workspaces
 """
 
 
@@ -46,5 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         )
     except SetupError as error:
         parser.exit(2, f"pdp {command}: {error}\n")
+    except Missed as error:
+        parser.exit(3, f"pdp {command}: {error}\n")
     except KeyboardInterrupt:
         parser.exit(130, f"pdp {command} was interrupted.\n")

@@ -9,7 +9,7 @@ from pdp_lightning.experiments.console import quiet_lightning
 
 def run(parser: ArgumentParser, arguments: list[str]) -> None:
     add = parser.add_argument
-    add("checkpoint", type=Path, help="or a state dict, a safetensors file or a model's folder")
+    add("checkpoint", type=Path, help="or a state dict, a model's folder or its name on the Hub")
     add("out", type=Path, help="ends in .safetensors, .onnx or .pt2")
     add(
         "--model",
@@ -22,7 +22,7 @@ def run(parser: ArgumentParser, arguments: list[str]) -> None:
         metavar="SHAPE",
         help="of one example, such as 3x32x32 (default: the model's example_input_array)",
     )
-    add("--int8", action="store_true", help="quantize the linear layers of an .onnx file")
+    add("--int8", action="store_true", help="quantize the linear layers and tables of an .onnx")
     add("--overwrite", action="store_true", help="replace a file that pdp did not write")
     options = parser.parse_args(arguments)
     from pdp_lightning.experiments.ship.export import export

@@ -2,155 +2,160 @@
 
 from __future__ import annotations
 
+import copy
 import shutil
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
-import torch
 from filelock import FileLock, Timeout
 
-from pdp_lightning import compress
+from pdp_lightning import MaxDrop, compress, prune_vocabulary
 from pdp_lightning.experiments.console import plain_console, say
-from pdp_lightning.experiments.errors import SetupError, as_setup_error
-from pdp_lightning.experiments.plan.methods import FOR_COMPRESS
-from pdp_lightning.experiments.results.tables import in_markdown
-from pdp_lightning.experiments.ship import folder, hub
-from pdp_lightning.experiments.ship.inputs import Batch, Data, as_seen, read_batches
-from pdp_lightning.experiments.ship.rivals import Form, compare, int8_file
+from pdp_lightning.experiments.errors import Missed, SetupError, as_setup_error
+from pdp_lightning.experiments.ship import exams, folder, hub
+from pdp_lightning.experiments.ship.exams import Exam
+from pdp_lightning.experiments.ship.forms import Form
+from pdp_lightning.experiments.ship.inputs import (
+    Data,
+    batches_of,
+    by_length,
+    read_data,
+    read_inputs,
+)
+from pdp_lightning.experiments.ship.onnx_files import INT8, PLAIN, onnx_files
+from pdp_lightning.experiments.ship.pipeline import Pipeline, tensors_of
+from pdp_lightning.experiments.ship.request import Request
+from pdp_lightning.experiments.ship.standings import compare
+from pdp_lightning.files import write_atomically
 
-INT8_FILE = "model.int8.onnx"
-_MOST_BATCHES = {True: 512, False: 128}  # By whether the model shrinks. One for each step.
-
-
-@dataclass
-class Request:
-    model: str
-    data: Path
-    columns: list[str] | None
-    out: Path
-    speedup: float | None
-    macs: float | None
-    sparsity: float | None
-    pattern: str | None
-    even: bool
-    method: str
-    steps: int | None
-    lr: float | None
-    batch_size: int | None
-    max_length: int
-    device: str | None
-    int8: bool
-    compare: bool
-
-    @property
-    def shrinks(self) -> bool:
-        if self.pattern:
-            return self.pattern in ("channel", "head")
-        return bool(self.macs or self.speedup)
-
-    def build_method(self) -> Any:
-        goal = {"sparsity": self.sparsity, "macs": self.macs, "pattern": self.pattern}
-        goal["speedup"] = self.speedup
-        if self.shrinks:
-            goal["pattern"] = self.pattern or "channel"
-            goal["allocation"] = "uniform" if self.even else None
-        return resolve_name(FOR_COMPRESS[self.method])(**goal)
+CURVE = "curve.png"
 
 
 def compress_to_folder(request: Request) -> None:
     out = request.out.expanduser().resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise SetupError(f"{request.out} is in the way. Move it, or choose another --out.")
-    work = out.with_name(f".{out.name}.partial")
     with as_setup_error(), hub.without_progress_bars():
-        method = request.build_method()
-        kept, left_out = folder.belongings(request.model, hub.has_head(request.model))
-        dense = hub.load_model(request.model, folder.MODULES in kept).to(_device(request.device))
-        preprocessor = hub.load_preprocessor(request.model, dense)
-        most = max(request.steps or 0, _MOST_BATCHES[request.shrinks])
-        sizes = request.batch_size, request.max_length, most
-        data = Data(request.data.expanduser(), request.columns, *sizes)
-        batches, held = read_batches(data, dense, preprocessor)
-        say(f"The model sees an input as {as_seen(batches[0], preprocessor)}.")
-        # It shows before the work whether --int8 can be done.
-        rival = _int8_rival(dense, held[0], is_needed=True) if request.int8 else None
-        work.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(work / "lock").acquire(timeout=0)
-        except Timeout:
-            raise SetupError(f"Another pdp compress is writing {request.out}.") from None
+        request.check(out)
+        if request.int8:
+            import_module("onnxruntime"), import_module("onnxscript")
+        dense = request.load(request.model)
+        path, size = request.data.expanduser(), request.batch_size
+        data = read_data(path, request.columns, dense, size, request.most_batches)
+        seen = dense.batch(data.rows[:1], dense.prompts["text"])
+        say(f"The model sees an input as {dense.as_seen(seen)}.")
+        tests = _exams(request, dense, data)
+        choosing, tests[0] = tests[0].halves() if request.max_drop else 2 * [tests[0]]
+        with _workplace(out) as work:
+            source = _with_fewer_words(request, dense, data, work) if request.vocabulary else dense
+            small = _compressed(request, source, data, choosing, work)
+            folder.write_folder(new := work / "model", small, source.belongings.kept)
+            folder.add_tokenizer_file(new, source.preprocessor)
+            if (work / CURVE).exists():
+                shutil.copyfile(work / CURVE, new / CURVE)
+            files = _exported(small, source, data, request.int8, "The folder")
+            for name, content in zip((PLAIN, INT8), files, strict=False):
+                write_atomically(new / name, content)
+            folder.write_card(new, request.heading)
+            folder.move_into_place(new, out)
+        say(f"Wrote {request.out}. Scoring it now.")
+        if left_out := dense.belongings.left_out:
+            say(f"Left out, as they may describe the dense model: {', '.join(left_out)}.")
+        _report(request, dense, request.load(str(out)), files, data, tests)
+
+
+def _exams(request: Request, dense: Pipeline, data: Data) -> list[Exam]:
+    """An embedder's neighbours show whether its old index can stay, whatever its task says."""
+    form, found = Form.in_torch(dense, dense.body, data.batch_size), list[Exam]()
+    if file := request.eval and request.eval.expanduser():
+        texts = read_inputs(file, request.columns, request.label, dense, exams.MOST_SPANS)
+        found.append(exams.own_task(form, texts, file))
+    if dense.embeds or not found:
+        found.append(exams.agreement(form, data.held_back))
+    return found
+
+
+@contextmanager
+def _workplace(out: Path) -> Iterator[Path]:
+    work = out.with_name(f".{out.name}.partial")
+    work.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(work / "lock").acquire(timeout=0)
+    except Timeout:
+        raise SetupError(f"Another pdp compress is writing {out}.") from None
+    try:
         with lock:
             say("If this is interrupted, the same command goes on where it stopped.")
-            small = _compressed(request, dense, batches, method, work)
-            shutil.rmtree(new := work / "model", ignore_errors=True)
-            folder.write_folder(new, small, kept)
-            small = hub.load_model(str(new)).to(dense.device)  # What the user will get.
-            forms = {"pruned": Form.in_torch(small)}
-            if request.int8:
-                (new / INT8_FILE).write_bytes(content := int8_file(small, held[0]))
-                forms["pruned, int8 (ONNX)"] = Form.in_onnx(content)
-            if request.compare:
-                rival = rival or _int8_rival(dense, held[0], is_needed=False)
-                forms = {**rival, "bfloat16": Form.in_bfloat16(dense), **forms}
-            table = compare(dense, {"dense": Form.in_torch(dense), **forms}, held)
-            count = sum(len(batch[dense.main_input_name]) for batch in held)
-            notes = f"Against the dense model on {count} inputs that were held back."
-            notes += f" {_closing(request, dense)}"
-            folder.write_card(new, f"{_heading(request)}\n\n{table.markdown()}\n{notes}\n")
-            folder.move_into_place(new, out)
-        shutil.rmtree(work)
-    say(f"Wrote {request.out}.")
-    if left_out:
-        say(f"Left out, as they may describe the dense model: {', '.join(left_out)}.")
-    plain_console().print(table.for_terminal())
-    say(notes)
-
-
-def _heading(request: Request) -> str:
-    local = Path(request.model)
-    name = in_markdown(local.resolve().name if local.is_dir() else request.model)
-    goals = {x: getattr(request, x) for x in ("speedup", "macs", "sparsity", "pattern", "method")}
-    flags = " ".join(f"--{flag} {value}" for flag, value in goals.items() if value is not None)
-    return f"# {name}, pruned\n\nMade by `pdp compress {flags}`, from inputs without labels."
-
-
-def _compressed(request: Request, dense: Any, batches: list[Batch], method: Any, work: Path) -> Any:
-    try:
-        return compress(dense, batches, method, steps=request.steps, lr=request.lr, resume=work)
+            yield work
     except ValueError:
         if not any(work.glob("*.pt")):  # The goal was refused, and there is nothing to go on from.
-            shutil.rmtree(work, ignore_errors=True)
+            shutil.rmtree(work)
         raise
+    shutil.rmtree(work)
 
 
-def _device(name: str | None) -> torch.device:
+def _with_fewer_words(request: Request, dense: Pipeline, data: Data, work: Path) -> Pipeline:
+    texts = [text for row in data.rows for text in row] + list(dense.prompts.values())
+    body, tokenizer = prune_vocabulary(dense.body, dense.preprocessor, texts)
+    say(f"Kept {len(tokenizer):,} of {len(dense.preprocessor):,} tokens.")
+    folder.write_folder(work / "words", body, dense.belongings.kept, tokenizer)
+    return request.load(str(work / "words"))
+
+
+def _compressed(request: Request, model: Pipeline, data: Data, exam: Exam, work: Path) -> Any:
+    def score(network: Any) -> tuple[float, float]:
+        return exam.score(Form.in_torch(model, model.body_of(network), data.batch_size))
+
+    goal = request.build_method()
+    if request.max_drop:
+        say(f"The score is {exam.title}, on {len(exam.units):,} {exam.unit}.")
+        goal = MaxDrop(request.max_drop, score, chart=work / CURVE, allocation=request.allocation)
+    if goal is None:
+        return model.body
+    batches, options = batches_of(data, model, request.most_batches), request.training
+    return model.body_of(compress(model.network, batches, goal, **options, resume=work))
+
+
+def _exported(body: Any, model: Pipeline, data: Data, int8: bool, owner: str) -> list[bytes]:
+    """A model that does not convert is worth having all the same."""
+    files, real = list[bytes](), tensors_of(model.batch(data.rows[: data.batch_size]))
     try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise SetupError(f"There is no device {name} ({error}). Give cpu or cuda.") from error
-
-
-def _int8_rival(dense: Any, example: Batch, is_needed: bool) -> dict[str, Form]:
-    """It also shows, before the work, whether --int8 can be done."""
-    try:
-        return {"int8 (ONNX)": Form.in_onnx(int8_file(dense, example))}
+        files += onnx_files(body, model.preprocessor, int8, real)
     except (ValueError, ModuleNotFoundError) as error:
-        if is_needed:
-            raise
-        say(f"int8 is left out of the comparison: {str(error).splitlines()[0]}")
-        return {}
+        say(f"{owner} gets no {'int8' if files else 'ONNX'} file. {str(error).splitlines()[0]}")
+    return files
 
 
-def _closing(request: Request, dense: Any) -> str:
-    device = dense.device.type
-    place = "Timed on cpu" if device == "cpu" else f"Timed on {device}, and ONNX on the CPU"
-    if request.shrinks:
-        return f"{place}."
-    return (
-        f"{place}. Zeros take as much space and time as other weights do here. `pdp export` "
-        "stores them in a smaller file, and --speedup gives a faster model."
-    )
+def _report(
+    request: Request,
+    dense: Pipeline,
+    small: Pipeline,
+    files: list[bytes],
+    data: Data,
+    tests: list[Exam],
+) -> None:
+    def in_onnx(name: str, model: Pipeline, contents: list[bytes]) -> dict[str, Form]:
+        pairs = zip((f"{name}, ONNX", f"{name}, ONNX int8"), contents, strict=False)
+        return {title: Form.in_onnx(model, x, data.batch_size) for title, x in pairs}
+
+    forms = {"dense": Form.in_torch(dense, dense.body, data.batch_size)}
+    if request.compare:
+        halved = copy.deepcopy(dense.body).bfloat16()
+        forms["dense, bfloat16"] = Form.in_torch(dense, halved, data.batch_size)
+        rivals = _exported(dense.body, dense, data, True, "The dense model") if files else []
+        forms |= in_onnx("dense", dense, rivals)
+    reader = small if request.vocabulary else dense  # A decoder reads the dense model's words.
+    forms["pruned"] = Form.in_torch(reader, small.body, data.batch_size)
+    forms |= in_onnx("pruned", reader, files)
+    groups = by_length(data.rows[: 64 * data.batch_size], data.batch_size)
+    table, losses = compare(forms, tests, [data.rows[n] for n in groups[len(groups) // 2]])
+    name, lost = losses.popitem()
+    notes = request.notes(tests[0], dense.body.device, name, lost)
+    folder.add_to_card(request.out.expanduser(), request.heading, f"{table.markdown()}\n{notes}")
+    plain_console().print(table.for_terminal())
+    say(notes)
+    if request.misses(lost):
+        raise Missed(f"{request.out} misses --max-drop {request.max_drop:g}.")
+    if request.int8 and len(files) < 2:
+        raise Missed(f"{request.out} has no int8 file, for the reason above.")

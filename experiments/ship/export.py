@@ -12,16 +12,19 @@ import torch
 from rich.filesize import decimal
 from torch import nn
 
-from pdp_lightning import export as files
 from pdp_lightning import shrink
+from pdp_lightning._export.graphs import as_int8, as_onnx, as_program, is_our_program, onnx_runner
+from pdp_lightning._export.saved import Saved
+from pdp_lightning._export.sparse_file import encode_sparse, is_sparse_file
+from pdp_lightning._structure.outputs import call, relative_change, tensors_in
+from pdp_lightning._structure.timing import least_seconds
 from pdp_lightning.experiments.console import say
 from pdp_lightning.experiments.errors import SetupError, as_setup_error
 from pdp_lightning.experiments.plan.factories import find_model, importing_from_here
-from pdp_lightning.export import Saved, call, relative_change, tensors_in
 from pdp_lightning.files import check_replaceable, has_mark, write_atomically
 
 _SPARSE = ".safetensors"
-_IS_OURS = {_SPARSE: files.is_sparse_file, ".onnx": has_mark, ".pt2": files.is_our_program}
+_IS_OURS = {_SPARSE: is_sparse_file, ".onnx": has_mark, ".pt2": is_our_program}
 _PATIENCE_SECONDS = 1.0
 
 
@@ -37,6 +40,9 @@ def export(
         raise SetupError(f"{out} names no format. End it in {_SPARSE}, .onnx or .pt2.")
     if int8 and suffix != ".onnx":
         raise SetupError(f"--int8 quantizes through ONNX Runtime. End {out} in .onnx.")
+    is_pretrained = checkpoint.suffix not in (".ckpt", ".pt", ".pth", _SPARSE)
+    if model is None and suffix == ".onnx" and is_pretrained and not checkpoint.is_file():
+        return _from_the_hub(checkpoint.as_posix(), out, int8, overwrite)
     if model is None and (suffix != _SPARSE or input):
         raise SetupError(
             "A checkpoint holds no code. Name the class or function that builds the model, as in "
@@ -48,7 +54,7 @@ def export(
             raise SetupError(f"{out} is the file to export from. Give the new one another name.")
         check_replaceable(out, _IS_OURS[suffix], overwrite)
         if model is None:
-            content = files.encode_sparse(saved.weights)
+            content = encode_sparse(saved.weights)
         else:
             content = _from_model(_build(model, saved, suffix), saved, suffix, input, int8)
         write_atomically(out, content)
@@ -60,29 +66,41 @@ def export(
         say(caveat, style="yellow")
 
 
+def _from_the_hub(name: str, out: Path, int8: bool, overwrite: bool) -> None:
+    from pdp_lightning.experiments.ship import folder, hub, onnx_files  # These need transformers.
+
+    with as_setup_error(), hub.without_progress_bars():
+        check_replaceable(out, has_mark, overwrite)
+        model = hub.load_model(name, folder.has_modules(name, hub.has_head(name)))
+        *_, content = onnx_files.onnx_files(model, hub.load_preprocessor(name, model), int8)
+        write_atomically(out, content)
+    dense = sum(param.nbytes for param in model.parameters())
+    say(f"Wrote {out}: {decimal(len(content))}, from {decimal(dense)} of weights.")
+
+
 def _from_model(
     model: nn.Module, saved: Saved, suffix: str, shape: Sequence[int] | None, int8: bool
 ) -> bytes:
     has_dead_channels = saved.has_dead_channels()
     has_example = shape or getattr(model, "example_input_array", None) is not None
     if suffix == _SPARSE and not (has_dead_channels or has_example):
-        return files.encode_sparse(model.state_dict())
+        return encode_sparse(model.state_dict())
     example = _example(model, shape)
     small = shrink(model, example) if has_dead_channels else model
     if has_dead_channels:
         say(f"Removed the pruned channels: {_size(model):,} parameters are now {_size(small):,}.")
     if suffix != ".onnx":
         if suffix == _SPARSE:
-            content = files.encode_sparse(small.state_dict())
+            content = encode_sparse(small.state_dict())
         else:
-            content = files.as_program(small, example)
+            content = as_program(small, example)
         say(_latencies([partial(call, form, example) for form in (model, small)], "torch"))
         return content
-    exact = files.as_onnx(small, example)
-    content = files.as_int8(exact, example) if int8 else exact
+    exact = as_onnx(small, example)
+    content = as_int8(exact, example) if int8 else exact
     # Both in one runtime, so that its own gain is not put down to pruning.
-    before = files.as_onnx(model, example) if has_dead_channels else exact
-    runs = [partial(files.onnx_runner(file), example) for file in (before, content)]
+    before = as_onnx(model, example) if has_dead_channels else exact
+    runs = [partial(onnx_runner(file), example) for file in (before, content)]
     if int8:
         change = relative_change(runs[0](), runs[1]())
         say(f"int8 moves the example's outputs by {change:.1%} of their norm.")
@@ -92,7 +110,7 @@ def _from_model(
 
 @torch.no_grad()
 def _latencies(runs: Sequence[Callable[[], object]], place: str) -> str:
-    before, after = files.least_seconds(runs, _PATIENCE_SECONDS)
+    before, after = least_seconds(runs, _PATIENCE_SECONDS)
     return (
         f"Latency of the example in {place}, on {torch.get_num_threads()} threads: "
         f"{1000 * before:.3g} ms before, {1000 * after:.3g} ms after, "

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import re
 import shutil
@@ -15,11 +16,13 @@ from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, LocalEntryNotFoundError
 
 from pdp_lightning.experiments.errors import SetupError
+from pdp_lightning.files import write_atomically
 
-MODULES, _CARD = "modules.json", "README.md"
+MODULES, _CARD, _TOKENIZER = "modules.json", "README.md", "tokenizer.json"
 _TEXTS = ["*.json", "*.txt", "*.md", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.codes"]
 _TEXTS += ["LICEN[CS]E*", "NOTICE*", "COPYING*"]
 _OUTDATED = "*.index.json", "*results.json", "trainer_state.json"
+_WORDS = "vocab.*", "merges.txt", "added_tokens.json", "unigram.json", "*.model", "*.spm"
 _FRONT_MATTER = re.compile(r"\A---\n.*?\n---\n", re.DOTALL)
 
 
@@ -44,14 +47,30 @@ def belongings(name: str, has_head: bool) -> Belongings:
     return Belongings(kept, [x for x in others if not fnmatch(x, "model*.safetensors*")])
 
 
-def write_folder(folder: Path, model: Any, kept: dict[str, Path]) -> None:
+def has_modules(name: str, has_head: bool) -> bool:
+    return bool(_listing(name, has_head))
+
+
+def write_folder(folder: Path, model: Any, kept: dict[str, Path], tokenizer: Any = None) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder)
+    if tokenizer:
+        tokenizer.save_pretrained(folder)
+        kept = {path: file for path, file in kept.items() if not _matches(file, _WORDS)}
     for weights in folder.glob("*.safetensors"):  # These come readable by their owner alone.
         shutil.copymode(folder / "config.json", weights)
     for path, file in kept.items():
         if not (place := folder / path).exists():
             place.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, place)
+
+
+def add_tokenizer_file(folder: Path, preprocessor: Any) -> None:
+    """Clients outside Python read only this one, which older folders lack."""
+    if getattr(preprocessor, "backend_tokenizer", None) and not (folder / _TOKENIZER).exists():
+        (plain := copy.deepcopy(preprocessor.backend_tokenizer)).no_truncation()
+        plain.no_padding()
+        plain.save(str(folder / _TOKENIZER))
 
 
 def write_card(folder: Path, account: str) -> None:
@@ -63,6 +82,11 @@ def write_card(folder: Path, account: str) -> None:
         account += f"\nThe original's card follows. Its figures are not this model's.\n\n{rest}"
     scores = re.compile(r"^model-index:\n(?:[ \t].*\n|- .*\n)*", re.MULTILINE)
     card.write_text(scores.sub("", metadata) + account, "utf-8")
+
+
+def add_to_card(folder: Path, account: str, more: str) -> None:
+    card = (folder / _CARD).read_text("utf-8").replace(account, f"{account}\n{more}\n", 1)
+    write_atomically(folder / _CARD, card.encode())
 
 
 def move_into_place(folder: Path, out: Path) -> None:

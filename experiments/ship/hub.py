@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from logging import ERROR
 from typing import Any
 
 import transformers
 from safetensors import SafetensorError
 
 from pdp_lightning import load_pretrained
-from pdp_lightning.experiments.console import say
+from pdp_lightning.experiments.console import quiet_logger, say
 from pdp_lightning.experiments.errors import SetupError
 
 _PREPROCESSORS = {"input_ids": "AutoTokenizer", "pixel_values": "AutoImageProcessor"}
+_PREPROCESSORS |= dict.fromkeys(("input_values", "input_features"), "AutoFeatureExtractor")
 
 
 def load_model(name: str, is_embedder: bool = False) -> Any:
     """An embedder's config may name a head that it has not kept."""
     config = _load(transformers.AutoConfig.from_pretrained, name)
+    if config.model_type == "timm_wrapper" and config.num_labels and not config.architectures:
+        config.architectures = ["TimmWrapperForImageClassification"]
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         if config.architectures:
@@ -43,13 +47,17 @@ def load_model(name: str, is_embedder: bool = False) -> Any:
 
 def has_head(name: str) -> bool:
     config = _load(transformers.AutoConfig.from_pretrained, name)
-    return any("For" in kind or "Head" in kind for kind in config.architectures or [])
+    return config.model_type == "timm_wrapper" or any(map(is_head, config.architectures or []))
+
+
+def is_head(kind: str) -> bool:
+    return any(part in kind for part in ("For", "Head", "MTModel", "EncoderDecoder"))
 
 
 def load_preprocessor(name: str, model: Any) -> Any:
     if model.main_input_name not in _PREPROCESSORS:
         raise SetupError(
-            f"{name} takes {model.main_input_name}, and this command reads only text and images. "
+            f"{name} takes {model.main_input_name}, and this command has no preprocessor for that. "
             "Make the batches in Python, and call pdp_lightning.compress."
         )
     return _load(getattr(transformers, _PREPROCESSORS[model.main_input_name]).from_pretrained, name)
@@ -64,6 +72,10 @@ def without_progress_bars() -> Iterator[None]:
     finally:
         if were_shown:
             transformers.logging.enable_progress_bar()
+
+
+def quiet_transformers() -> AbstractContextManager[None]:
+    return quiet_logger("transformers", ERROR)
 
 
 def _missing(loading: dict[str, Any]) -> list[str]:

@@ -10,9 +10,10 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from pdp_lightning import has_pattern
+from pdp_lightning._export.saved import Matrix, Saved
+from pdp_lightning._export.sparse_file import encode_sparse
 from pdp_lightning.experiments.console import plain_console
 from pdp_lightning.experiments.errors import as_setup_error
-from pdp_lightning.export import Matrix, Saved, encode_sparse
 
 _COMMON_PATTERNS = ("1:4", "2:4", "4x4", "channel")
 

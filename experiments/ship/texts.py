@@ -7,19 +7,21 @@ import json
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pdp_lightning.experiments.errors import SetupError
 
 Row = tuple[Any, ...]
-"""A text, a pair of texts, or a list of chat messages."""
+"""A text, a pair of texts, a list of chat messages, a span of tokens, or an image's path."""
 
 _JSON_LINES = ".jsonl", ".ndjson", ".json"
 _TABLES = ".csv", ".tsv", ".parquet", *_JSON_LINES
 _USUAL_COLUMNS = """
     messages query,passage query,document query,text question,passage question,context
-    sentence1,sentence2 text1,text2 text,text_pair premise,hypothesis anchor,positive text sentence
+    question,sentence sentence1,sentence2 text1,text2 text,text_pair premise,hypothesis
+    anchor,positive text sentence
 """.split()  # noqa: SIM905
+_USUAL_LABELS = "label", "labels", "score", "rating", "relevance", "target"
 _LONGEST_ROW = 2**24
 
 
@@ -27,18 +29,26 @@ def is_table(file: Path) -> bool:
     return file.suffix.lower() in _TABLES
 
 
-def read_rows(file: Path, columns: Sequence[str] | None) -> list[Row]:
+class Texts(NamedTuple):
+    rows: list[Row]
     """Without those that are empty."""
-    if is_table(file):
-        records = _records(file)
-        names = _chosen(file, list(dict.fromkeys(name for x in records for name in x)), columns)
-        cells: list[list[Any]] = [[record.get(name) for record in records] for name in names]
-    elif columns:
-        raise SetupError(f"{file} has no columns. A table's name ends in {', '.join(_TABLES)}.")
-    else:
-        cells = [read_text(file).split("\n")]
-    rows = (tuple(map(_cleaned, row)) for row in zip(*cells, strict=True))
-    return list(filter(all, rows))
+    labels: list[Any] | None = None
+
+
+def read_texts(file: Path, columns: Sequence[str] | None, label: str | None = None) -> Texts:
+    if not is_table(file):
+        return Texts([(text,) for line in read_text(file).split("\n") if (text := line.strip())])
+    records = _records(file)
+    found = list(dict.fromkeys(name for record in records for name in record))
+    names = _chosen(file, found, columns)
+    rows = [tuple(_cleaned(record.get(name)) for name in names) for record in records]
+    known = {_plain(name): name for name in found if name not in names}
+    usual = (known[name] for name in _USUAL_LABELS if name in known)
+    if label and _plain(label) not in known:
+        raise SetupError(f"{file} has no column {label!r}. It has {', '.join(map(repr, found))}.")
+    column = known[_plain(label)] if label else next(usual, None)
+    labels = [x.get(column) for x, row in zip(records, rows, strict=True) if column and all(row)]
+    return Texts(list(filter(all, rows)), labels or None)
 
 
 def read_text(file: Path) -> str:
@@ -85,7 +95,7 @@ def _object(line: str, place: str) -> dict[str, Any]:
 
 
 def _chosen(file: Path, columns: Sequence[str], asked: Sequence[str] | None) -> list[str]:
-    names = {name.strip(' "').lower(): name for name in columns}
+    names = {_plain(name): name for name in columns}
     for choice in [asked] if asked else (x.split(",") for x in _USUAL_COLUMNS):
         if len(choice) <= 2 and all(name.lower() in names for name in choice):
             return [names[name.lower()] for name in choice]
@@ -95,6 +105,10 @@ def _chosen(file: Path, columns: Sequence[str], asked: Sequence[str] | None) -> 
         f"Name the one or two columns of {file} that hold the text, with --columns. Its columns "
         f"are {', '.join(map(repr, columns))}."
     )
+
+
+def _plain(column: str) -> str:
+    return column.strip(' "').lower()
 
 
 def _cleaned(cell: object) -> object:

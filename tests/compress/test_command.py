@@ -13,24 +13,27 @@ import torch
 import transformers as hf
 from huggingface_hub.errors import LocalEntryNotFoundError
 from PIL import Image
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pdp_lightning import count_macs, has_pattern, load_pretrained
-from pdp_lightning._compress import driver
+from pdp_lightning._compress import progress
 from pdp_lightning.experiments.cli import main
 from pdp_lightning.experiments.ship import compress as command
-from pdp_lightning.experiments.ship import folder, hub, rivals
+from pdp_lightning.experiments.ship import folder, hub, standings
 from tests.patterns.test_heads import MASKED, build
 
+INT8 = "small/onnx/model_quantized.onnx"
 WORDS = [f"w{number}" for number in range(20)]
 
 
 @pytest.fixture(autouse=True)
 def _quick(request, monkeypatch):
     """Exporting to ONNX takes seconds, so one test does it for all."""
-    monkeypatch.setattr(rivals, "least_seconds", lambda calls, _: [1] * len(calls))
+    monkeypatch.setattr(standings, "least_seconds", lambda calls, _: [1] * len(calls))
     if "int8" not in request.node.name:
-        monkeypatch.setattr(command, "_int8_rival", lambda *_, **__: {})
+        monkeypatch.setattr(command, "onnx_files", lambda *_: [])
     words = Random(0)
     lines = (" ".join(words.choices(WORDS[1:], k=words.randint(3, 9))) for _ in range(60))
     Path("text.txt").write_text("\n".join(lines))
@@ -51,9 +54,26 @@ def stored(name):
 T5 = hf.T5Config(vocab_size=20, d_model=16, d_kv=4, d_ff=32, num_layers=2, decoder_start_token_id=0)
 
 
+def as_embedder(*last, pooling="mean", **options):
+    first = modules.Transformer("model")
+    after = modules.Pooling(first.get_embedding_dimension(), pooling), *last
+    config = Path("model/config.json").read_text()
+    (model := SentenceTransformer(modules=[first, *after], device="cpu", **options)).save(
+        "model", create_model_card=False
+    )
+    Path("model/config.json").write_text(config)
+    return model
+
+
 def run(goal, data="text.txt", out="small", model="model"):
     usual = f"--data {data} --out {out} --steps 4 --batch-size 4 --max-length 8 --device cpu"
     main(["compress", model, *usual.split(), *goal.split()])
+
+
+def table_in_card(folder="small"):
+    lines = re.findall(r"^\| (.*) \|$", Path(folder, "README.md").read_text(), re.MULTILINE)
+    header, _, *rows = (line.split(" | ") for line in lines)
+    return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 
 def refusal(capsys, *args, **options):
@@ -66,28 +86,23 @@ def refusal(capsys, *args, **options):
 
 def test_a_smaller_model_keeps_its_head_and_comes_with_int8(capsys):
     dense = stored("bert")
-    modules = [{"path": ""}, {"path": "1_Pooling"}, {"path": "2_Normalize"}]
-    Path("model/modules.json").write_text(json.dumps(modules))
-    Path("model/1_Pooling").mkdir()
-    Path("model/1_Pooling/config.json").write_text("{}")
     run("--macs 0.8 --int8")
     small = hf.AutoModelForSequenceClassification.from_pretrained("small")
     assert small.config.intermediate_size == 32
     assert small.classifier.weight.shape == dense.classifier.weight.shape
-    assert Path("small/1_Pooling/config.json").read_text() == "{}"
     assert sorted(x.name for x in Path().iterdir()) == ["model", "small", "text.txt"]
     tokenizer = hf.AutoTokenizer.from_pretrained("small")
     batch = tokenizer(["w1 w2 w3", "w4", "w5 w6"], padding=True, return_tensors="np")
-    [logits] = onnxruntime.InferenceSession("small/model.int8.onnx").run(["logits"], dict(batch))
-    tables = [x for x in onnx.load("small/model.int8.onnx").graph.initializer if x.dims == [20, 32]]
+    batch["token_type_ids"] = np.zeros_like(batch["input_ids"])
+    [logits] = onnxruntime.InferenceSession(INT8).run(["logits"], dict(batch))
+    tables = [x for x in onnx.load(INT8).graph.initializer if x.dims == [20, 32]]
     assert [x.data_type for x in tables] == [onnx.TensorProto.UINT8]
     wanted = small(**{name: torch.tensor(x) for name, x in batch.items()}).logits.detach()
     np.testing.assert_allclose(logits, wanted, atol=0.15)
-    before, _, table = capsys.readouterr().out.partition("Wrote small.")
+    before = capsys.readouterr().out.partition("Wrote small.")[0]
     assert "even, so BertForSequenceClassification.from_pretrained(folder) loads it" in before
-    rows = re.findall(r"^([a-z][\w(), ]+?) +([\d.]+)% ", table, re.MULTILINE)
-    names = ["dense", "int8 (ONNX)", "bfloat16", "pruned", "pruned, int8 (ONNX)"]
-    assert [name for name, _ in rows] == names
+    names = ["dense", "dense, bfloat16", "dense, ONNX", "dense, ONNX int8"]
+    assert [*table_in_card()] == [*names, "pruned", "pruned, ONNX", "pruned, ONNX int8"]
 
 
 @pytest.mark.parametrize(
@@ -106,16 +121,6 @@ def test_models_that_write(name, kind, layer, method):
     assert small.config.use_cache
 
 
-def test_agreement_is_over_real_tokens():
-    model, inputs = build("bert")
-    encoder, real = model.bert, inputs["attention_mask"][..., None]
-    dense = rivals.Form.in_torch(encoder)
-    noisy = rivals.Form(lambda batch: dense.run(batch).where(real, 9.0), 0)
-    turned = rivals.Form(lambda batch: -dense.run(batch), 0)
-    table = rivals.compare(encoder, {"dense": dense, "noisy": noisy, "turned": turned}, [inputs])
-    assert [row[1] for row in table.rows] == ["1.000", "1.000", "-1.000"]
-
-
 def test_images(capsys):
     build("vit")[0].save_pretrained("model")
     config = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
@@ -127,7 +132,7 @@ def test_images(capsys):
     ):
         Image.fromarray(pixels).save(f"images/cats/{number}.JPG")
     run("--sparsity 0.5", data="images")
-    assert "on 4 inputs that were held back" in capsys.readouterr().out
+    assert "on 4 rows that were held back" in capsys.readouterr().out
     assert Path("small/preprocessor_config.json").exists()
     Path("images/cats/3.JPG").write_text("No image.")
     assert "3.JPG cannot be read" in refusal(capsys, "--sparsity 0.5", data="images", out="other")
@@ -201,6 +206,17 @@ def test_the_folder_keeps_what_is_still_true_and_names_the_rest(capsys, monkeypa
     assert not Path("tf_model.h5").exists()
 
 
+def test_an_old_folder_gains_the_tokenizer_file_that_other_clients_need():
+    build("bert")[0].save_pretrained("model")
+    Path("model/vocab.txt").write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS[1:16]])
+    )
+    run("--macs 0.8 --no-compare")
+    text = "w1 w2 " * 20
+    found = Tokenizer.from_file("small/tokenizer.json").encode(text).ids
+    assert found == hf.AutoTokenizer.from_pretrained("model")(text).input_ids
+
+
 def test_a_deep_cut_is_uneven_and_says_how_to_load_it(capsys):
     stored("bert")
     run("--macs 0.3")
@@ -216,7 +232,7 @@ def test_an_embedder_whose_config_names_a_head_that_it_lacks(capsys):
         json.dumps(config | {"architectures": ["BertForMaskedLM"]})
     )
     assert "is no finished BertForMaskedLM" in refusal(capsys, "--macs 0.8")
-    Path("model/modules.json").write_text('[{"path": ""}]')
+    as_embedder()
     run("--macs 0.8")
     assert hf.AutoConfig.from_pretrained("small").architectures == ["BertModel"]
 
@@ -252,19 +268,13 @@ def test_bart_with_a_classification_head():
     assert has_pattern(small.model.decoder.layers[1].fc1, "2:4")
 
 
-def test_int8_of_a_model_that_ignores_one_of_its_inputs():
-    config = hf.DistilBertConfig(vocab_size=20, dim=24, hidden_dim=32, n_layers=1)
-    model, batch = hf.DistilBertForSequenceClassification(config).eval(), build("bert")[1]
-    batch = batch | {"token_type_ids": torch.zeros_like(batch["input_ids"])}
-    [logits] = rivals.Form.in_onnx(rivals.int8_file(model, batch)).run(batch)
-    assert (logits - model(**batch).logits).norm() < 0.1 * logits.norm()
-
-
 def test_a_log_gets_lines_with_the_time_left(capsys, monkeypatch):
-    monkeypatch.setattr(driver, "SECONDS_BETWEEN_LINES", 0)
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.005)
     stored("bert")
-    run("--macs 0.8")
-    assert re.search(r"Distilling, loss [\d.]+: \d+%, about [\d:]+ left", capsys.readouterr().out)
+    run("--macs 0.8 --steps 60")
+    said = capsys.readouterr().out
+    assert re.search(r"Choosing and refitting: [\d:]+ so far", said)
+    assert re.search(r"Distilling, loss [\d.]+: \d+%, about [\d:]+ left", said)
 
 
 def test_a_models_own_code_is_not_run(capsys):

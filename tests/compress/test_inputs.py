@@ -8,14 +8,16 @@ from random import Random
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 import transformers as hf
 from PIL import Image
 from pyarrow import parquet
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from pdp_lightning.experiments.ship.images import image_files, read_image
-from pdp_lightning.experiments.ship.inputs import Data, as_seen, read_batches
-from pdp_lightning.experiments.ship.texts import read_rows
+from pdp_lightning.experiments.ship.inputs import batches_of, read_data
+from pdp_lightning.experiments.ship.pipeline import Pipeline
+from pdp_lightning.experiments.ship.texts import read_texts
 from tests.patterns.test_heads import build
 
 TEXTS = ["Привет, мир", 'He said "no"; twice', "plain"]
@@ -24,6 +26,10 @@ ROWS = [
     for n, text in enumerate(TEXTS)
 ]
 WORDS = ["<pad>", "<unk>", "<s>", "<sep>", *"abcdefghijklmnop"]
+
+
+def read_rows(file, columns):
+    return read_texts(file, columns).rows
 
 
 def as_csv(file, encoding="utf-8", **dialect):
@@ -85,8 +91,12 @@ def tokenizer():
 
 
 def seen(model, file, most=50):
-    learned, held = read_batches(Data(Path(file), None, 1, 12, most), model, words := tokenizer())
-    return [as_seen(batch, words).strip("'") for batch in learned + held]
+    model.save_pretrained("model")
+    tokenizer().save_pretrained("model")
+    model = Pipeline("model", 12, torch.device("cpu"))
+    data = read_data(Path(file), None, model, 1, most)
+    batches = batches_of(data._replace(rows=data.rows + data.held_back), model, most)
+    return [model.as_seen(batch).strip("'") for batch in batches]
 
 
 def test_a_reranker_gets_pairs_and_an_embedder_each_text():
@@ -105,10 +115,12 @@ def test_chats_go_through_the_template_with_one_start_token():
 
 
 def test_prose_is_drawn_from_the_whole_file_and_each_span_has_the_start_token():
-    Path("book.txt").write_text("a " * 50_000 + "b " * 50_000)
+    Path("book.txt").write_text(
+        " ".join(Random(0).choices("acd", k=50_000) + Random(0).choices("bef", k=50_000))
+    )
     spans = [span.split() for span in seen(build("llama")[0], "book.txt")]
     assert {(span[0], len(span)) for span in spans} == {("<s>", 12)}
-    assert 0.25 < np.mean([span[-1] == "b" for span in spans]) < 0.75
+    assert 0.25 < np.mean([span[-1] in "bef" for span in spans]) < 0.75
 
 
 def test_mostly_unknown_words_are_refused():
