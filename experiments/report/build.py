@@ -12,11 +12,15 @@ from typing import Any
 import numpy as np
 from plotly.offline import get_plotlyjs
 
+from pdp_lightning._flips import run_charts
+from pdp_lightning._flips.advice import advise
+from pdp_lightning._flips.charts import SPARE_COLOURS, colour_of
+from pdp_lightning._flips.grid import flip_grid
+from pdp_lightning._flips.record import Record
 from pdp_lightning.experiments.report.comparison import comparison, label_colours
 from pdp_lightning.experiments.report.lab import lab_layers, masking
 from pdp_lightning.experiments.report.runs import Findings, Run
 from pdp_lightning.files import has_mark
-from pdp_lightning.flips import SPARE_COLOURS, Record, advise, colour_of, flip_grid, run_charts
 
 # With the library's 5 MB, the page stays under 15 MB.
 DATA_BYTES = 9_000_000
@@ -76,12 +80,22 @@ def _overview(run: Run, colours: dict[str, str]) -> dict[str, Any]:
         "group": [run.result.config["seed"], run.result.target] if run.result else None,
         "finished": record.finished,
         "steps": record.steps[-1],
+        "length": record.length,
+        "pattern": record.settings.get("pattern") or "single weights",
+        "target": _target(record.settings),
         "sparsity": record.points("pruned")[-1].sum() / record.sizes.sum(),
         "regrown": record.points("regrown").sum(),
         "dropped": record.points("dropped").sum(),
         "warnings": advise(record),
         "unscored": run_charts.why_no_score(record),
     } | {name: run_charts.VIEWS[name](record) for name in _OVERLAID}
+
+
+def _target(settings: dict[str, Any]) -> str:
+    forms = {"speedup": "{:g} times as fast", "macs": "{:.0%} of the operations"}
+    forms |= {"sparsity": "{:.4g}% zeros"}
+    values = settings | {"sparsity": 100 * (settings["sparsity"] or 0)}
+    return next((form.format(values[name]) for name, form in forms.items() if values.get(name)), "")
 
 
 def _details(record: Record) -> dict[str, Any]:

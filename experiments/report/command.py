@@ -6,12 +6,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from pdp_lightning._flips.advice import advise
 from pdp_lightning.experiments.console import plain_console, say
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.report.build import is_report, report_page
 from pdp_lightning.experiments.report.runs import Run, search
 from pdp_lightning.files import check_replaceable, write_atomically
-from pdp_lightning.flips import advise
 
 
 def report(places: Sequence[Path], out: Path | None, split: str, overwrite: bool) -> None:

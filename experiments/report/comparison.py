@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from pdp_lightning._flips import run_charts
+from pdp_lightning._flips.charts import Chart, Series, colour_of, distinct
 from pdp_lightning.experiments.report.runs import Run
 from pdp_lightning.experiments.results.goals import AXES, on_axis
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.tables import Bold, Table
 from pdp_lightning.experiments.results.verdicts import verdicts
-from pdp_lightning.flips import Chart, Series, colour_of, distinct, run_charts
 
 _MEANINGS = {
     "sparsity %": "Zeros in the weights that may be pruned, counted in the delivered model.",
@@ -108,7 +109,7 @@ def _charts(summary: Summary) -> dict[str, Chart]:
     )
     x_label = AXES[summary.goal] if len(targets) > 1 else ""
     none = "" if any(line.y[0] > 0 for line in extras) else "No method is known to add a parameter."
-    return {
+    return _against_speed(summary, by_label, note) | {
         "score": Chart(title, x_label, summary.metric, scores, note=note),
         "time": Chart("Training time", "", "seconds", times, note="Wall clock, the median run."),
         "parameters": Chart(
@@ -117,7 +118,22 @@ def _charts(summary: Summary) -> dict[str, Chart]:
     }
 
 
-def _means(name: str, x: Any, samples: list[list[float]], colour: str, style: Any) -> Series:
+def _against_speed(
+    summary: Summary, by_label: dict[str, dict[float, list[Result]]], note: str
+) -> dict[str, Chart]:
+    lines, colours = [], label_colours(summary.results)
+    for label, cells in by_label.items():
+        scores = [[summary.scale * run.score(summary.split) for run in x] for x in cells.values()]
+        speeds = _means("", [], [[run.metrics.speedup or 1 for run in x] for x in cells.values()])
+        line = _means(summary.name(label), speeds.y, scores, colours[label])
+        lines.append(replace(line, x_error=speeds.error))
+    chart = Chart("Score against speed", "measured speed-up", summary.metric, lines, note=note)
+    return {"speed": chart} if summary.goal != "sparsity" else {}
+
+
+def _means(
+    name: str, x: Any, samples: list[list[float]], colour: str = "", style: Any = "marks"
+) -> Series:
     with np.errstate(invalid="ignore"):
         spread = [np.std(sample, ddof=1) if len(sample) > 1 else 0.0 for sample in samples]
     means = [np.mean(sample) for sample in samples]

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from pdp_lightning._flips import run_charts
+from pdp_lightning._flips.record import Record
 from pdp_lightning.custom import Array
-from pdp_lightning.flips import Record, run_charts
 
 
 def masking(record: Record) -> dict[str, Any]:
@@ -21,14 +22,26 @@ def masking(record: Record) -> dict[str, Any]:
 
 def lab_layers(record: Record) -> list[dict[str, Any]]:
     ratios, layers = record.points("pruned")[-1] / record.sizes, []
-    _, is_grouped, length = (record.settings.get("pattern") or "").partition(":")
+    _, is_grouped, length = (pattern := record.settings.get("pattern") or "").partition(":")
     for index, sample in run_charts.weight_samples(record).items():
         layer, axis = record.layers[index], int(sample.get("input_axis", 1))
         groups = _groups(sample["crop"], layer.shape, axis, int(length)) if is_grouped else None
-        layers.append(
-            vars(layer) | {"weights": sample["crop"], "ratio": ratios[index], "groups": groups}
-        )
+        units = _units(sample, layer.shape, axis, pattern) if pattern and not is_grouped else None
+        found = {"weights": sample["crop"], "ratio": ratios[index]}
+        layers.append(vars(layer) | found | {"groups": groups, "units": units})
     return layers
+
+
+def _units(sample: dict[str, Array], shape: list[int], axis: int, pattern: str) -> Array:
+    """For each weight of the crop, the number of its channel, head or tile."""
+    rows, columns = np.indices(sample["crop"].shape)
+    if "units" in sample:
+        return sample["units"][rows].ravel()
+    if not pattern[0].isdigit():  # Version 1 of the record does not know the heads.
+        return (rows if axis else columns // math.prod(shape[2:])).ravel()
+    down, across = list(map(int, pattern.split("x")))[:: 1 if axis else -1]
+    inputs, position = np.divmod(columns, area := math.prod(shape[2:]))
+    return (rows // down * rows.size + inputs // across * area + position).ravel()
 
 
 def _groups(crop: Array, shape: list[int], axis: int, length: int) -> Array:

@@ -1,8 +1,7 @@
 // Draws the charts of pdp_lightning/_flips/charts.py with Plotly.
 
 const LETTERS_ACROSS = 50;
-const NAMED_ROWS = 16;
-const MOST_IN_LEGEND = 8;
+const NAMED_ROWS = 24;
 const INK = "#333333";
 const DASHES = { dashed: "dash", dotted: "dot" };
 // Dark for none, then inferno, which keeps its order in grey and for colour-blind readers.
@@ -47,11 +46,13 @@ function axis(label, options = {}) {
 function frame(options) {
   return {
     font: { family: "system-ui, sans-serif", size: 12, color: INK },
-    margin: { l: 10, r: 10, t: 22, b: 10 },
+    margin: { l: 10, r: 22, t: 22, b: 10 },
     legend: { orientation: "h", x: 0, y: 0, yref: "container", yanchor: "bottom" },
     ...options,
   };
 }
+
+const errorBars = (array) => ({ array, visible: Boolean(array?.some(Boolean)), thickness: 1, width: 3 });
 
 function trace(series) {
   const named = typeof series.x[0] === "string";
@@ -64,7 +65,8 @@ function trace(series) {
     showlegend: series.legend ?? true,
     legendgroup: series.group,
     marker: { color: series.colour, size: series.x.length === 1 ? 9 : 6 },
-    error_y: { array: series.error, visible: Boolean(series.error?.some(Boolean)), thickness: 1, width: 3 },
+    error_x: errorBars(series.x_error),
+    error_y: errorBars(series.error),
   };
   if (series.style === "bars") return { ...common, type: "bar", error_y: { ...common.error_y, color: INK } };
   const area = series.style === "area";
@@ -95,30 +97,31 @@ function chartPlot(chart) {
   const positive = chart.series.flatMap((series) => series.y).filter((y) => y > 0);
   const decades = Math.log10(Math.max(...positive) / Math.min(...positive));
   const logY = chart.log_y && decades > 1.5; // Over less, a log axis crowds its labels.
-  const isCrowded = chart.series.filter((series) => series.group && series.legend).length > MOST_IN_LEGEND;
+  const areRuns = chart.series.some((series) => series.group);
   const layout = frame({
-    xaxis: axis(chart.x_label, { type: named ? "category" : chart.log_x ? "log" : "linear", showgrid: false }),
+    xaxis: axis(chart.x_label, { type: named ? "category" : chart.log_x ? "log" : "linear", showgrid: false, automargin: named ? "height+left" : "height" }),
     yaxis: axis(chart.y_label, logY ? { type: "log", ...(decades < 7 && { dtick: 1 }) } : { type: "linear" }),
-    barmode: ownBars ? "overlay" : "group",
-    showlegend: !ownBars && chart.series.length > 1 && !isCrowded,
+    barmode: areRuns ? "group" : "overlay",
+    showlegend: !ownBars && chart.series.length > 1 && !areRuns,
     shapes: chart.phases.filter((_, index) => index % 2).map(([, x0, x1]) => (
       { type: "rect", x0, x1, y0: 0, y1: 1, yref: "paper", layer: "below", fillcolor: "#0000000d", line: { width: 0 } }
     )),
     annotations: phaseLabels(chart.phases),
   });
   layout.margin.t += Math.max(0, ...layout.annotations.map((label) => label.yshift));
+  // Left to Plotly, the angle can change back and forth with the margins.
+  layout.xaxis.tickangle = named && [...new Set(chart.series.flatMap((own) => own.x))].join("").length > LETTERS_ACROSS / 2 ? -45 : 0;
   if (chart.log_x) layout.xaxis.dtick = 1;
   if (chart.right_label) {
     layout.yaxis.rangemode = "tozero";
     layout.yaxis2 = axis(chart.right_label, { overlaying: "y", side: "right", range: [0, 1.03], showgrid: false, tickmode: "auto" });
   }
   const traces = chart.series.map(trace);
-  const hasRoom = ownBars || (named && traces.length === 1);
+  const hasRoom = ownBars || (named && traces.length === 1 && traces[0].x.length <= NAMED_ROWS);
   for (const bar of traces.filter((own) => hasRoom && own.type === "bar" && !own.error_y.visible)) {
     Object.assign(bar, { texttemplate: ownBars ? "%{y:,.6~g}" : "%{y:.3~g}", textposition: "outside", cliponaxis: false });
   }
-  const key = isCrowded ? " The table of runs has their colours." : "";
-  return { title: chart.title, note: `${chart.note ?? ""}${key}`.trim(), traces, layout };
+  return { title: chart.title, note: chart.note, traces, layout };
 }
 
 // On a logarithmic colour scale that spans `values`.
@@ -149,15 +152,25 @@ function heatTrace(z, values, label, layers) {
   };
 }
 
-function heatPlot(map, values) {
-  if (map.empty) return { empty: map.empty };
+function linearTrace({ z, span: [zmin, zmax], z_label: label }, layers) {
+  const colorbar = { title: { text: label, side: "right" }, thickness: 10, outlinewidth: 0 };
+  const hovertemplate = `%{text}<br>${plain(label)}: %{z:,.4~g}<extra></extra>`;
+  return { type: "heatmap", z, text: layers, zmin, zmax, colorscale: "Viridis", ygap: 1, hoverongaps: false, hovertemplate, colorbar };
+}
+
+// Maps over time share the `steps` of both runs.
+function heatPlot(map, steps, values) {
+  if (map.empty) return { title: map.title, empty: map.empty };
   const every = Math.ceil(map.rows.length / NAMED_ROWS);
   const tickvals = map.rows.map((_, row) => row).filter((row) => row % every === 0);
   const ticktext = tickvals.map((row) => plain(map.rows[row]));
+  const layers = map.z.map((row, index) => row.map(() => plain(map.rows[index])));
+  const xaxis = axis(map.x_label, { showgrid: false, ...(map.x_label === "step" ? { range: steps } : { tickformat: "d" }) });
   return {
+    title: map.title,
     note: `${map.note}${every > 1 ? " Point at a row for its layer." : ""}`.trim(),
-    traces: [{ ...heatTrace(map.z, values, map.z_label, map.z.map((row, index) => row.map(() => plain(map.rows[index])))), x: map.x }],
-    layout: frame({ xaxis: axis(map.x_label), yaxis: axis("layer", { autorange: "reversed", tickvals, ticktext }) }),
+    traces: [{ ...(map.span ? linearTrace(map, layers) : heatTrace(map.z, values, map.z_label, layers)), x: map.x }],
+    layout: frame({ xaxis, yaxis: axis("", { autorange: "reversed", showgrid: false, tickvals, ticktext }) }),
   };
 }
 

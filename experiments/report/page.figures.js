@@ -18,29 +18,8 @@ function flush(node) {
   if (!pending.delete(node)) return;
   node.plot = plot;
   const saver = { name: "save", title: "Save as SVG", icon: Plotly.Icons.camera, click: () => save(node) };
-  const isNew = !node.layout;
-  Plotly.react(node, plot.traces, zoomed(node, plot.layout), { responsive: true, displaylogo: false, modeBarButtons: [[saver, "resetScale2d"]] });
-  if (isNew) node.on("plotly_relayout", (change) => noteZoom(node, change));
-}
-
-// The address holds a chart's zoom under its section and place, as in flips.0.xaxis=10&flips.0.xaxis=50.
-const ZOOMED = ["xaxis", "yaxis"];
-const zoomKey = (node, name) => `${node.closest("section").id}.${[...node.closest("section").querySelectorAll("figure")].indexOf(node.parentNode)}.${name}`;
-
-function zoomed(node, layout) {
-  const ranges = ZOOMED.map((name) => [name, state.values.getAll(zoomKey(node, name)).map(Number)]);
-  const valid = ranges.filter(([, range]) => range.length === 2 && range.every(Number.isFinite));
-  return { ...layout, ...Object.fromEntries(valid.map(([name, range]) => [name, { ...layout[name], range, autorange: false }])) };
-}
-
-function noteZoom(node, change) {
-  const touched = ZOOMED.filter((name) => Object.keys(change).some((key) => key.startsWith(name)));
-  if (!touched.length) return;
-  const isDragged = (name) => `${name}.range[0]` in change;
-  state.set(Object.fromEntries(touched.map((name) => (
-    [zoomKey(node, name), isDragged(name) ? node.layout[name].range.map((end) => Number(end.toPrecision(6))) : null]
-  ))));
-  state.publish();
+  // Anew and from a copy, as Plotly would keep a zoom, or a linear range on what is now a log axis.
+  Plotly.newPlot(node, plot.traces, structuredClone(plot.layout), { responsive: true, displaylogo: false, modeBarButtons: [[saver, "resetScale2d"]] });
 }
 
 function forget(figure) {
@@ -84,6 +63,7 @@ function save(node) {
   const section = node.closest("section").querySelector("h2").textContent;
   const lines = [context, note].filter(Boolean).flatMap((text) => text.match(new RegExp(`\\S.{0,${SAVED.letters}}(?=\\s|$)|\\S+`, "g")));
   const layout = structuredClone(node.layout);
+  layout.showlegend ||= node.data.some((own) => own.legendgroup);
   layout.title = {
     text: `<b>${plain(`${section}: ${title}`)}</b>`,
     subtitle: { text: lines.map(plain).join("<br>"), font: { size: 11, color: "#666" } },

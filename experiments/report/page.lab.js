@@ -11,10 +11,22 @@ function thresholdOf(weights, ratio) {
   return pruned ? (sorted[pruned - 1] + sorted[pruned]) / 2 : 0;
 }
 
+// What is ranked: a weight's magnitude, or the root mean square of its channel, head or tile.
+function sizesOf({ weights, units }) {
+  const flat = weights.flat();
+  if (!units) return flat.map(Math.abs);
+  const sums = new Map();
+  units.forEach((unit, place) => {
+    const [squares, members] = sums.get(unit) ?? [0, 0];
+    sums.set(unit, [squares + flat[place] ** 2, members + 1]);
+  });
+  return units.map((unit) => Math.sqrt(sums.get(unit)[0] / sums.get(unit)[1]));
+}
+
 // Each weight's threshold. Under N:M, one outside the whole groups of the corner has none.
-function thresholdsOf(layer, ratio) {
-  const weights = layer.weights.flat();
-  if (!layer.groups) return Array(weights.length).fill(thresholdOf(weights, ratio));
+function thresholdsOf(layer, weights, ratio) {
+  const ranked = layer.units ? [...new Map(layer.units.map((unit, place) => [unit, weights[place]])).values()] : weights;
+  if (!layer.groups) return Array(weights.length).fill(thresholdOf(ranked, ratio));
   const thresholds = weights.map(() => null);
   for (const group of layer.groups) {
     const t = thresholdOf(group.map((place) => weights[place]), ratio);
@@ -35,9 +47,7 @@ function showLab() {
   const { masking } = run.details;
   const [kept, length] = (masking.pattern ?? "").split(":").map(Number);
   const lab = run.details.lab.filter((layer) => !layer.groups || layer.groups.length);
-  const excuse = masking.pattern && !length
-    ? `${run.name} prunes with the pattern ${masking.pattern}, whose mask needs whole units. Its record holds only a corner of each layer, so choose a run of single weights or N:M on the left.`
-    : !lab.length && `The record of ${run.name} holds no weights.`;
+  const excuse = !lab.length && `The record of ${run.name} holds no weights.`;
   $("#lab .controls").hidden = $("#lab-figures").hidden = Boolean(excuse);
   if (excuse) {
     $("#lab-source").textContent = excuse;
@@ -62,21 +72,23 @@ function showLab() {
     own === null ? `It has no PDP temperature, so that slider starts at ${PLAIN_TEMPERATURE}.` : "The sliders start at the settings of that step.",
     own === 0 && "Raise the temperature to see a soft mask.",
     length && `Each group of ${length} weights keeps ${kept}, and has a threshold of its own. The curves have the median one.`,
+    layer.units && `With the pattern ${masking.pattern}, the weights of a unit share a mask, which follows their root mean square.`,
     masking.score && masking.score !== "magnitude" && `It ranked by the ${masking.score} score, which is not recorded, so the lab ranks by magnitude.`,
-    shown < size && `This is a corner of the layer: ${count(shown)} of its ${count(size)} weights.`,
+    shown < size && `This is a part of the layer: ${count(shown)} of its ${count(size)} weights.`,
   ].filter(Boolean).join(" ");
   drawLab(layer, ratio, temperature, `${run.name}, ${layer.name}`);
 }
 
 function drawLab(layer, ratio, temperature, context) {
   const weights = layer.weights.flat();
-  const thresholds = thresholdsOf(layer, ratio);
+  const sizes = sizesOf(layer);
+  const thresholds = thresholdsOf(layer, sizes, ratio);
   const known = thresholds.filter((own) => own !== null).sort((a, b) => a - b);
   const [t, largest] = [known[known.length >> 1], Math.max(...weights.map(Math.abs))];
   const { mask, factor, hard } = labFormulas(temperature);
-  const through = (of) => weights.map((w, place) => (thresholds[place] === null ? null : of(w, thresholds[place])));
+  const through = (of) => weights.map((w, place) => (thresholds[place] === null ? null : w * of(sizes[place], thresholds[place])));
   const norm = (of) => Math.hypot(...through(of));
-  const gap = norm((w, own) => w * (mask(w, own) - hard(w, own))) / (norm((w, own) => w * hard(w, own)) || 1);
+  const gap = norm((size, own) => mask(size, own) - hard(size, own)) / (norm(hard) || 1);
   $("#lab-figures").textContent = [
     `Threshold t = ${t.toPrecision(4)}.`,
     temperature && `Gradient factor at t: ${factor(t, t).toPrecision(3)}.`,
@@ -91,7 +103,7 @@ function drawLab(layer, ratio, temperature, context) {
     .sort((a, b) => a - b);
   const curves = (title, label, soft, rounded) => chartPlot({
     title,
-    x_label: "stored magnitude |w|",
+    x_label: layer.units ? "the unit's root mean square" : "stored magnitude |w|",
     y_label: label,
     phases: [],
     series: [
@@ -118,8 +130,8 @@ function drawLab(layer, ratio, temperature, context) {
     curves("Mask", "m", mask, hard),
     curves("Gradient factor", "dŵ / dw", factor, hard),
     curves("Masked weight", "ŵ = m·w", (w, own) => w * mask(w, own), (w, own) => w * hard(w, own)),
-    picture("Stored weights", (w) => w),
-    picture("Through PDP's mask", (w, own) => w * mask(w, own)),
-    picture("Through the hard mask", (w, own) => w * hard(w, own)),
+    picture("Stored weights", () => 1),
+    picture("Through PDP's mask", mask),
+    picture("Through the hard mask", hard),
   ].map((plot) => ({ ...plot, context })));
 }

@@ -24,18 +24,12 @@ function followAddress() {
 
 const visibleSections = () => [...document.querySelectorAll("section")].filter((section) => section.offsetParent);
 
-function goToView() {
-  const section = document.getElementById(state.get("view"));
-  const down = state.number("down");
-  if (down === null) section?.scrollIntoView();
-  else if (section) scrollBy(0, section.getBoundingClientRect().top + down);
-}
+const goToView = () => document.getElementById(state.get("view"))?.scrollIntoView();
 
-// The section at the top of the window, and how far into it the reader is.
+// The section at the top of the window. A place within it would differ at another width.
 function noteView() {
-  const top = (section) => section.getBoundingClientRect().top;
-  const section = visibleSections().findLast((own) => top(own) < innerHeight / 3);
-  state.set(section && scrollY ? { view: section.id, down: Math.round(-top(section)) } : { view: null, down: null });
+  const section = visibleSections().findLast((own) => own.getBoundingClientRect().top < innerHeight / 3);
+  state.set({ view: section && scrollY ? section.id : null });
   state.publish();
 }
 
@@ -44,7 +38,6 @@ function linkTo(section) {
   link.onpointerdown = link.onfocus = () => {
     const values = new URLSearchParams(state.values);
     values.set("view", section.id);
-    values.delete("down");
     link.href = `#${values}`;
   };
   link.onclick = () => section.scrollIntoView();
@@ -56,6 +49,7 @@ if (data.left_out) problems.push(`${data.left_out} more runs are left out, to ke
 $("#problems").append(...problems.map((text) => element("li", {}, text)));
 for (const node of document.querySelectorAll(".needs-runs")) node.hidden = !data.runs.length;
 $("#details").hidden = !detailed.length;
+$("#shape").hidden = !detailed.some((run) => run.details.widths.length);
 $("#pair").hidden = data.runs.length === 1;
 if (detailed.length < data.runs.length) {
   $("#thinned").textContent = `To keep this file small, ${detailed.length} of ${data.runs.length} runs have these views. Name fewer runs to pdp report for the others.`;

@@ -1,6 +1,11 @@
 // The views that set two runs side by side, on one scale.
 
 const REPLAY_MILLISECONDS = 600;
+const WITHOUT = {
+  widths: "Its record has no shape. A run has one if it removes channels, heads or blocks.",
+  heads: "It does not prune heads.",
+  costs: "Only a run with macs or speedup counts its costs.",
+};
 const detailed = data.runs.filter((run) => run.details);
 const pair = () => [...new Set([$("#left"), $("#right")].map((select) => detailed[select.selectedIndex]))];
 const titled = (run, plot) => ({ ...plot, title: plot.title ? `${run.name}, ${plot.title}` : run.name });
@@ -14,10 +19,16 @@ function showPair() {
 
   const runs = pair();
   const rates = runs.flatMap((run) => run.details.heat_map[0].z.flat());
-  show($("#heat_map .charts"), runs.map((run) => titled(run, heatPlot(run.details.heat_map[0], rates))));
+  const edges = runs.flatMap((run) => run.details.heat_map[0].x);
+  const steps = [Math.min(...edges), Math.max(...edges)];
+  show($("#heat_map .charts"), runs.map((run) => titled(run, heatPlot(run.details.heat_map[0], steps, rates))));
+  const views = ["widths", "heads", "costs"].filter((view) => runs.some((run) => run.details[view].length));
+  show($("#shape .charts"), (views.length ? views : ["widths"]).flatMap((view) => runs.map((run) => {
+    const [chart] = run.details[view];
+    return titled(run, !chart ? { empty: WITHOUT[view] } : chart.series ? chartPlot(chart) : heatPlot(chart, steps));
+  })));
   show($("#layers .charts"), runs.map((run) => {
-    const [chart] = run.details.layers;
-    const plot = { ...chartPlot(chart), title: run.name, note: chart.x_label && "Point at the chart for a layer's name." };
+    const plot = { ...chartPlot(run.details.layers[0]), title: run.name };
     plot.layout.yaxis.range = [0, 101];
     plot.layout.hovermode = "x";
     return plot;
@@ -29,14 +40,17 @@ function showPair() {
 
 function showGrids() {
   const runs = pair();
-  const frames = Math.max(...runs.map((run) => run.details.grid.frames.length));
-  const lastLit = runs[0].details.grid.frames.findLastIndex((cells) => cells.some(Boolean));
+  // The slider goes through the frames of the longer run. The other shows the same steps.
+  const { grid } = runs.reduce((a, b) => (b.steps > a.steps ? b : a)).details;
+  const frames = grid.frames.length;
+  const lastLit = grid.frames.findLastIndex((cells) => cells.some(Boolean));
   Object.assign($("#frame"), { max: frames - 1, value: state.number("frame") ?? Math.ceil((Math.max(lastLit, 0) * 2) / 3) });
-  const share = ($("#frame").valueAsNumber + 1) / frames;
+  const [before, step] = [-1, 0].map((shift) => grid.steps[$("#frame").valueAsNumber + shift] ?? -1);
   const peaks = runs.flatMap((run) => run.details.grid.frames.map((cells) => cells.reduce((a, b) => Math.max(a, b))));
-  const plots = runs.map(({ details }) => {
-    const { empty } = details.heat_map[0];
-    return empty ? { empty } : gridPlot(details, Math.ceil(share * details.grid.frames.length - 1e-9) - 1, [1, ...peaks]);
+  const plots = runs.map(({ details, steps }) => {
+    const empty = details.heat_map[0].empty || (steps <= before && `Its record ends at step ${count(steps)}.`);
+    const number = details.grid.steps.findIndex((end) => end >= Math.min(step, steps));
+    return empty ? { empty } : gridPlot(details, number, [1, ...peaks]);
   });
   $("#grid .controls").hidden = frames === 1 || plots.every((plot) => plot.empty);
   show($("#grid .charts"), plots.map((plot, index) => titled(runs[index], plot)));

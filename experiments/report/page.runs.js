@@ -10,19 +10,23 @@ function listRuns() {
     overlayRuns();
   };
   const warned = (cell) => (data.runs.some((run) => run.warnings.length) ? [cell] : []);
+  colourRuns();
   const rows = data.runs.map((run) => {
     run.tick = element("input", { type: "checkbox", autocomplete: "off", onchange });
-    run.swatch = element("span", { className: "swatch" });
     return row("td", [
-      element("label", {}, run.tick, run.swatch, run.name),
-      run.finished ? "finished" : "unfinished",
-      ...[run.steps, run.regrown, run.dropped].map(count),
+      element("label", {}, run.tick, swatchOf(run), run.name),
+      run.finished ? `finished at step ${count(run.steps)}` : `last saved at step ${count(run.steps)}${run.length ? ` of ${count(run.length)}` : ""}`,
+      run.pattern,
+      run.target,
+      ...[run.regrown, run.dropped].map(count),
       `${(100 * run.sparsity).toFixed(2)}%`,
       ...warned(run.warnings.length ? `⚠ ${run.warnings.length}` : ""),
     ]);
   });
-  $("#run-table").append(row("th", ["run", "state", "steps", "regrown", "dropped", "sparsity", ...warned("warnings")]), ...rows);
+  $("#run-table").append(row("th", ["run", "state", "pattern", "target", "regrown", "dropped", "sparsity", ...warned("warnings")]), ...rows);
 }
+
+const swatchOf = (run) => element("span", { className: "swatch", style: `background: ${run.shade}` });
 
 // At first, those of the first seed at the highest sparsity.
 function tickedRuns() {
@@ -31,22 +35,21 @@ function tickedRuns() {
   return data.runs.filter((run) => String(run.group) === String(data.runs[0].group)).slice(0, MOST_TICKED);
 }
 
-// A run whose method's colour is taken gets a spare one.
-function colourRuns(ticked) {
-  const own = ticked.map((run) => run.colour);
-  const spare = data.spare_colours.filter((colour) => !own.includes(colour));
-  for (const run of data.runs) {
-    const place = ticked.indexOf(run);
-    run.tick.checked = place >= 0;
-    run.shade = (place > own.indexOf(run.colour) && spare.shift()) || run.colour;
-    run.swatch.style.background = run.shade;
-  }
+// Once, so that ticks change no colour. A run whose method's colour is taken gets a spare one.
+function colourRuns() {
+  const own = data.runs.map((run) => run.colour);
+  const unused = data.spare_colours.filter((colour) => !own.includes(colour));
+  const spare = unused.length ? unused : data.spare_colours;
+  let taken = 0;
+  data.runs.forEach((run, place) => {
+    run.shade = place > own.indexOf(run.colour) ? spare[taken++ % spare.length] : run.colour;
+  });
 }
 
-// The same chart of several runs as one. The legend names the runs, and the caption the line styles.
+// The same chart of several runs as one. The section's key names the runs, and the caption the line styles.
 function overlay(all) {
   const charts = all.filter(({ chart }) => !chart.empty);
-  if (!charts.length || all.length === 1) return all[0].chart;
+  if (!charts.length) return all[0].chart;
   // Runs of one seed and sparsity are told apart by their method alone.
   const brief = new Set(all.map(({ run }) => String(run.group))).size === 1
     && new Set(all.map(({ run }) => run.label)).size === all.length;
@@ -67,7 +70,7 @@ function overlay(all) {
 
 function overlayRuns() {
   const ticked = tickedRuns();
-  colourRuns(ticked);
+  for (const run of data.runs) run.tick.checked = ticked.includes(run);
   $("#warnings").replaceChildren(
     ...ticked.flatMap((run) => run.warnings.map((text) => element("li", {}, element("b", {}, `${run.name}. `), text))),
   );
@@ -75,10 +78,11 @@ function overlayRuns() {
   const namesWith = (reason) => ticked.filter((run) => run.unscored === reason).map((run) => run.name).join(", ");
   $("#unscored").textContent = [...reasons].map((reason) => `${namesWith(reason)}. ${reason}`).join(" ");
   for (const view of ["progress", "flips", "settling"]) {
+    $(`#${view} .key`).replaceChildren(...ticked.map((run) => element("span", {}, swatchOf(run), run.name)));
     const alike = new Map();
     for (const run of ticked) {
       for (const chart of run[view]) {
-        const key = JSON.stringify([chart.title.split(" ")[0], chart.y_label.replace("latest", "final")]);
+        const key = JSON.stringify([chart.title.split(" ")[0], chart.y_label]);
         alike.set(key, [...(alike.get(key) ?? []), { run, chart }]);
       }
     }

@@ -9,12 +9,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from pdp_lightning._flips.charts import method_key
+from pdp_lightning._flips.record import FILES as RECORD_FILES
+from pdp_lightning._flips.record import Record
 from pdp_lightning.experiments.plan.methods import NAMES
 from pdp_lightning.experiments.results import sweep_file
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.sweep_file import Sweep
-from pdp_lightning.flips import RECORD_FILES, Record, method_key
 
 _RESULT_RECORD_FILES = f"results/{'[0-9a-f]' * 16}.json"
 

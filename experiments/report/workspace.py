@@ -6,8 +6,9 @@ import wandb
 import wandb_workspaces.reports.v2 as panels
 import wandb_workspaces.workspaces as workspaces
 
+from pdp_lightning._flips.run_charts import VIEWS
+from pdp_lightning._flips.wandb_media import PREFIX
 from pdp_lightning.experiments.errors import SetupError
-from pdp_lightning.flips import PREFIX, VIEWS
 
 _STEP = "trainer/global_step"
 

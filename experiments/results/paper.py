@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from pdp_lightning._flips.charts import Chart
+from pdp_lightning._flips.pictures import as_file
 from pdp_lightning.experiments.results.result_file import replace_ours
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.tables import Table, grid_table, in_markdown
 from pdp_lightning.experiments.results.verdicts import verdicts
 from pdp_lightning.files import MARK
-from pdp_lightning.flips import Chart, as_pdf
 
 _MARK = "Written by pdp compare, which replaces it."
 
@@ -33,7 +34,7 @@ def write_paper(
     replace_ours(out / "results.md", "\n".join([f"<!-- {_MARK} -->", *parts]).encode())
 
     for name, chart in figures.items():
-        replace_ours(out / f"results-{name}.pdf", as_pdf(chart), _is_our_figure)
+        replace_ours(out / f"results-{name}.pdf", as_file(chart, "pdf"), _is_our_figure)
 
 
 def _is_our_figure(path: Path) -> bool:

@@ -119,7 +119,6 @@ class Summary:
             **({"trials": lambda runs: str(self._trials(runs))} if tuned else {}),
         }
         if self.goal != "sparsity":
-            speedup = mean(lambda run: run.metrics.speedup, ".2f")
             in_onnx = {
                 "in ONNX": mean(lambda run: run.metrics.onnx_speedup, ".2f"),
                 "with int8": mean(lambda run: run.metrics.int8_speedup, ".2f"),
@@ -129,7 +128,7 @@ class Summary:
                 "method": lambda runs: self.name(runs[0].label),
                 "target": lambda runs: f"{runs[0].target:g}" if runs[0].target else "",
                 "MACs %": marked(macs) if self.goal == "macs" else macs,
-                "speed-up": marked(speedup) if self.goal == "speedup" else speedup,
+                "speed-up": marked(_speedup) if self.goal == "speedup" else _speedup,
                 **scores,
                 **(in_onnx if any(run.metrics.int8_speedup for run in self.results) else {}),
                 "time s": mean(lambda run: run.metrics.seconds, ".1f"),
@@ -229,6 +228,12 @@ class Summary:
             return "best" if label == standings.order[0] else ""
         margin = "" if difference.margin is None else f" ± {self.number(difference.margin)}"
         return f"{'+' if difference.mean > 0 else ''}{self.number(difference.mean)}{margin}"
+
+
+def _speedup(runs: Runs) -> str:
+    found = [run.metrics.speedup for run in runs if run.metrics.speedup]
+    spread = f" ± {np.std(found, ddof=1):.2f}" if len(found) > 1 else ""
+    return f"{np.mean(found):.2f}{spread}" if found else ""
 
 
 def _misses(runs: Runs) -> bool:

@@ -24,6 +24,9 @@ def _verdict(summary: Summary, target: float, standings: Standings) -> str:
         return f"{best} is the only method ranked, with {score}."
     if (second := standings.differences.get(others[0])) is None:
         return f"{best} leads with {score}, but shares no seed with {others[0]}."
+    if not second.mean:
+        tied = [x for x in others if (gap := standings.differences.get(x)) and not gap.mean]
+        return f"{best} ties with {', '.join(tied)}, with {score}."
     lead = f"{summary.number(abs(second.mean))}{' points' if summary.scale == 100 else ''}"
     if second.margin is None:
         return (

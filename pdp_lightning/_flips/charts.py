@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 from zlib import crc32
@@ -25,6 +27,7 @@ SPARE_COLOURS = [
     *("#AA4499", "#6699CC", "#997700", "#CC3311", "#225555", "#BB99FF"),
 ]
 INK, FAINT = "#333333", "#BBBBBB"
+_SHORT_NAME = 16
 
 
 @dataclass
@@ -39,6 +42,7 @@ class Series:
     """Whether it is read on a second axis, from 0 to 1."""
     labels: list[str] | None = None
     """What a pointer shows for each point."""
+    x_error: Array | None = None
 
 
 @dataclass
@@ -58,7 +62,7 @@ class Chart:
 
 @dataclass
 class HeatMap:
-    """On a logarithmic colour scale. `x` holds the columns' edges."""
+    """`x` holds the columns' edges."""
 
     title: str
     x_label: str
@@ -68,6 +72,8 @@ class HeatMap:
     z: Array
     note: str = ""
     empty: str = ""
+    span: tuple[float, float] | None = None
+    """Of a linear colour scale. Without it, the scale is logarithmic."""
 
 
 @dataclass
@@ -81,6 +87,24 @@ class FlipGrid:
     captions: list[str]
     steps: Array
     note: str
+
+
+def brief(names: Sequence[str]) -> list[str]:
+    """A long name keeps its numbers, and as much of its end as tells it from the others."""
+    parts = [name.removesuffix(".weight").split(".") for name in names]
+
+    def shortened(path: list[str], words: int) -> str:
+        last = [n for n, part in enumerate(path) if not part.isdigit()][-words:]
+        is_short = len(".".join(path)) <= _SHORT_NAME
+        return ".".join(x for n, x in enumerate(path) if is_short or x.isdigit() or n in last)
+
+    found = [shortened(path, 1) for path in parts]
+    for words in range(2, max(map(len, parts), default=0) + 1):
+        counts = Counter(found)
+        found = [
+            shortened(x, words) if counts[y] > 1 else y for x, y in zip(parts, found, strict=True)
+        ]
+    return found
 
 
 def method_key(method: str) -> str:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pdp_lightning._flips.charts import FlipGrid
 from pdp_lightning._flips.record import Record
-from pdp_lightning._flips.run_charts import short
+from pdp_lightning._flips.run_charts import layer_names
 
 _LABELLED_LAYERS = 16
 _ASPECT = 1.3
@@ -28,11 +28,12 @@ def flip_grid(record: Record) -> FlipGrid:
     )
 
     layout, labels, first = np.full((height, width - gap), -1), [], 0
+    names = iter(layer_names(record))
     for layer, (rows, columns), (top, left) in zip(record.layers, grids, corners, strict=True):
         cells = np.arange(first, first := first + rows * columns).reshape(layer.grid)
         cells = cells if layer.grid == (rows, columns) else cells.T
         layout[top + header : top + header + rows, left : left + columns] = cells
-        labels.append((short(layer.name)[-16:], left, top + header))
+        labels.append((next(names), left, top + header))
 
     steps, frames = record.arrays["frames/step"], record.arrays["frames/cells"]
     captions = [f"before step {steps[0] + 1:,}"]

@@ -6,16 +6,16 @@ import io
 import math
 import textwrap
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.backends.backend_agg import FigureCanvasAgg
-from matplotlib.colors import ListedColormap, LogNorm
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
-from matplotlib.ticker import NullLocator
+from matplotlib.ticker import MaxNLocator, NullLocator
 
 from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.charts import INK, Chart, FlipGrid, HeatMap, Series
@@ -40,7 +40,7 @@ _DASHES = {"dashed": "--", "dotted": ":"}
 _COLOURS = ListedColormap(mpl.colormaps["inferno"](np.linspace(0.35, 1, 128))).with_extremes(
     under="#15151F", bad="white"
 )
-_GRID_FRAMES = 6
+_GRID_FRAMES, _MOST_NAMES = 6, 36
 
 
 def draw(record: Record) -> Iterator[tuple[str, Array]]:
@@ -55,7 +55,7 @@ def draw(record: Record) -> Iterator[tuple[str, Array]]:
     yield "flip_grid", picture
 
 
-def as_pdf(chart: Chart) -> bytes:
+def as_file(chart: Chart, kind: Literal["pdf", "png"]) -> bytes:
     """One column of a paper wide, with fonts that publishers accept."""
     with mpl.rc_context(_STYLE | {"pdf.fonttype": 42}):
         figure = Figure((4.8, 2.9), layout="constrained")
@@ -67,9 +67,8 @@ def as_pdf(chart: Chart) -> bytes:
             if not isinstance(chart.series[0].x, list):
                 names = [_text(series.name) for series in chart.series]
                 figure.legend(handles, names, loc="outside right center", fontsize=8)
-        figure.savefig(
-            content := io.BytesIO(), format="pdf", metadata={"CreationDate": None, "Creator": MARK}
-        )
+        marks: Any = {"Creator": MARK} | ({"CreationDate": None} if kind == "pdf" else {})
+        figure.savefig(content := io.BytesIO(), format=kind, dpi=200, metadata=marks)
     return content.getvalue()
 
 
@@ -123,8 +122,11 @@ def _chart(axes: Axes, chart: Chart, legend: bool) -> list[Any]:
         _plain_ticks(axes.yaxis)
     names = [name for line in chart.series if isinstance(line.x, list) for name in line.x]
     if names := list(dict.fromkeys(names)):
-        slant: Any = {"rotation": 35, "ha": "right"} if _is_slanted(names) else {}
-        axes.set_xticks(range(len(names)), map(_text, names), **slant)
+        slant: Any = (
+            {"rotation": 35, "ha": "right", "rotation_mode": "anchor"} if _is_slanted(names) else {}
+        )
+        every = math.ceil(len(names) / _MOST_NAMES)
+        axes.set_xticks(range(0, len(names), every), map(_text, names[::every]), **slant)
     handles = [_series(right if line.right else axes, line, names) for line in chart.series]
     for number, (name, start, end) in enumerate(chart.phases):
         axes.axvspan(start, end, color="#F0F0F0" if number % 2 else "white", linewidth=0, zorder=0)
@@ -137,12 +139,21 @@ def _chart(axes: Axes, chart: Chart, legend: bool) -> list[Any]:
 
 
 def _series(axes: Axes, series: Series, names: list[str]) -> Any:
-    x = [names.index(name) for name in series.x] if isinstance(series.x, list) else series.x
+    places = {name: place for place, name in enumerate(names)}
+    x = [places[name] for name in series.x] if isinstance(series.x, list) else series.x
     y = series.y
-    if series.error is not None and series.error.any():
+    if any(error is not None and error.any() for error in (series.error, series.x_error)):
         colour = INK if series.style == "bars" else series.colour
         axes.errorbar(
-            x, y, series.error, fmt="none", ecolor=colour, elinewidth=0.8, capsize=2, zorder=3
+            x,
+            y,
+            series.error,
+            series.x_error,
+            fmt="none",
+            ecolor=colour,
+            elinewidth=0.8,
+            capsize=2,
+            zorder=3,
         )
     if series.style == "area":
         axes.set_ymargin(0)
@@ -158,10 +169,15 @@ def _is_slanted(labels: Array | list[str]) -> bool:
 
 
 def _heat_map(figure: Figure, axes: Axes, chart: HeatMap) -> None:
-    norm, rows = _scale(chart.z), len(chart.rows)
-    z = np.where(chart.z > 0, chart.z, norm.vmin / 2)
-    mesh = axes.pcolormesh(chart.x, np.arange(rows + 1) - 0.5, z, cmap=_COLOURS, norm=norm)
-    every = math.ceil(rows / 20)
+    rows, z = len(chart.rows), chart.z
+    if chart.span:
+        scale: Any = {"cmap": "viridis", "norm": Normalize(*chart.span)}
+    else:
+        scale = {"cmap": _COLOURS, "norm": _scale(z)}
+        z = np.where(z > 0, z, scale["norm"].vmin / 2)
+    mesh = axes.pcolormesh(chart.x, np.arange(rows + 1) - 0.5, z, **scale)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    every = math.ceil(rows / 24)
     axes.set_yticks(range(0, rows, every), map(_text, chart.rows[::every]), size=8)
     axes.invert_yaxis()
     _plain_ticks(figure.colorbar(mesh, label=chart.z_label, fraction=0.04, pad=0.02).ax.yaxis)

@@ -17,7 +17,7 @@ from pdp_lightning._weights.chunks import Array
 from pdp_lightning.files import NewerFormat, check_version, write_atomically
 
 FORMAT = "pdp-lightning flips"
-VERSION = 1
+VERSION = 2
 FILES = "flips-*.npz"
 MOST_BYTES = 500_000_000
 _DAMAGE = (
@@ -74,6 +74,9 @@ class Record:
     metrics: dict[str, list[list[float]]]
     """The model's own, as pairs of a step and a value."""
     arrays: dict[str, Array] = field(repr=False)
+    length: int | None = None
+    """The steps that the run was to take. Version 1 has neither this nor `shape`."""
+    shape: dict[str, Any] | None = None
 
     @property
     def steps(self) -> Array:

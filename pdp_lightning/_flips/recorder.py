@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import secrets
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import asdict
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._flips.cell_counts import CellCounts
 from pdp_lightning._flips.record import LayerMap, Record
+from pdp_lightning._flips.shape_log import ShapeLog
 from pdp_lightning._flips.timeline import Timeline, widened
 from pdp_lightning._flips.weight_samples import sample_weights
 from pdp_lightning._patterns.ranking import prime_from
@@ -42,6 +44,7 @@ class Recorder:
         self._totals = np.zeros((2, 0), np.int64)
         self._points = Timeline(_POINTS, ("regrown", "dropped"), period=0)
         self._frames = Timeline(_FRAMES, ("cells",), period=0)
+        self._shape = ShapeLog(saved and saved.get("went"))
         if saved:
             self._restore(saved)
 
@@ -125,6 +128,8 @@ class Recorder:
             layers=list(self._maps),
             metrics=self._metrics,
             arrays=self._arrays() | sample_weights(engine, self._index),
+            length=engine.clock.total,
+            shape=self._shape.shape(engine),
         )
 
     def state(self) -> dict[str, Any]:
@@ -133,6 +138,7 @@ class Recorder:
             "stride": self._stride,
             "layers": list(map(asdict, self._maps)),
             "metrics": {name: list(series) for name, series in self._metrics.items()},
+            "went": deepcopy(self._shape.went),
             "periods": {"points": self._points.period, "frames": self._frames.period},
             "arrays": {name: _storable(values) for name, values in self._arrays().items()},
         }
@@ -169,6 +175,7 @@ class Recorder:
         self._totals = totals
         step = np.array(engine.position)
         target = engine.allocation.share(engine.fraction) if engine.method.targeted else np.nan
+        self._shape.update(engine)
         self._frames.add({"step": step, "cells": cells})
         self._points.add(
             {

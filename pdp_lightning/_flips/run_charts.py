@@ -5,16 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from pdp_lightning._flips.charts import FAINT, INK, Chart, HeatMap, Series, colour_of
+from pdp_lightning._flips import shape_charts
+from pdp_lightning._flips.charts import FAINT, INK, Chart, HeatMap, Series, brief, colour_of
 from pdp_lightning._flips.record import Record
 from pdp_lightning._weights.chunks import Array
 
 _HEAT_ROWS = 60
-_NAMED_BARS = 16
-_NAME_LENGTH = 30
+_MOST_BARS = 200
 
 
 def progress(record: Record) -> list[Chart]:
@@ -30,7 +31,7 @@ def progress(record: Record) -> list[Chart]:
     if name := _task_metric(record):
         x, y = np.array(record.metrics[name]).T
         line = Series(name, x, y, colour, "marks" if len(x) <= 40 else "line")
-        charts.append(Chart("Task metric", "step", short(name), [line], phases=phases))
+        charts.append(Chart("Task metric", "step", name, [line], phases=phases))
 
     threshold = np.median(record.points("threshold"), axis=1)
     lines = [Series("threshold t", steps, threshold, colour)]
@@ -74,7 +75,7 @@ def heat_map(record: Record) -> list[HeatMap]:
     # The first point is the state at the start. It has flips only if they came at one stroke.
     first = 0 if len(steps) == 1 or counts[0].any() else 1
     edges = np.concatenate([[steps[0] - np.median(record.spans)], steps])
-    names = [short(record.layers[start].name) for start in starts]
+    names = layer_names(record)[::pooled]
     note = f"Each row pools {pooled} layers, and is named after the first." if pooled > 1 else ""
     z_label = "flips per weight and step"
     x, z = edges[first:], rates[first:].T
@@ -87,7 +88,6 @@ def settling(record: Record) -> list[Chart]:
     steps, colour = record.steps, colour_of(record.method)
     masks, counts = record.sampled_masks(), record.arrays["flip_counts"]
     note = f"From one weight in {record.stride:,}." if record.stride > 1 else ""
-    last = "final" if record.finished else "latest"
     distance = Series("distance", steps, 100 * (masks != masks[-1]).mean(1), colour)
 
     edges, names = flip_count_bins(counts)
@@ -106,7 +106,7 @@ def settling(record: Record) -> list[Chart]:
     )
     charts = [
         Chart(
-            f"Distance from the {last} mask",
+            "Distance from the last mask",
             "step",
             "% of decisions that differ",
             [distance],
@@ -120,7 +120,7 @@ def settling(record: Record) -> list[Chart]:
         Chart(
             "Where the survivors come from",
             "",
-            f"% of the {last} mask's weights",
+            "% of the last mask's weights",
             [shares],
             note=note,
         ),
@@ -132,14 +132,10 @@ def settling(record: Record) -> list[Chart]:
 
 def layers(record: Record) -> list[Chart]:
     sparsity = 100 * record.points("pruned")[-1] / record.sizes
-    names = [short(layer.name) for layer in record.layers]
-    named = len(names) <= _NAMED_BARS and len(set(names)) == len(names)
-    x = names if named else np.arange(len(names))
-    bars = Series(
-        "sparsity", x, sparsity, colour_of(record.method), "bars" if len(x) <= 200 else "line"
-    )
+    style: Any = "bars" if len(sparsity) <= _MOST_BARS else "line"
+    bars = Series("sparsity", layer_names(record), sparsity, colour_of(record.method), style)
     bars.labels = [layer.name for layer in record.layers]
-    return [Chart("Sparsity by layer", "" if named else "layer number", "% pruned", [bars])]
+    return [Chart("Sparsity by layer", "", "% pruned", [bars])]
 
 
 def magnitudes(record: Record) -> list[Chart]:
@@ -160,7 +156,7 @@ def magnitudes(record: Record) -> list[Chart]:
             ]
         charts.append(
             Chart(
-                short(layer.name),
+                layer_names(record)[index],
                 "stored magnitude |w|",
                 "% of weights",
                 series,
@@ -189,9 +185,8 @@ def flip_count_bins(counts: Array) -> tuple[list[float], list[str]]:
     return [*lows, 2 * lows[-1] - 0.5], names
 
 
-def short(name: str) -> str:
-    name = name.removesuffix(".weight")
-    return name if len(name) <= _NAME_LENGTH else f"…{name[1 - _NAME_LENGTH :]}"
+def layer_names(record: Record) -> list[str]:
+    return brief([layer.name for layer in record.layers])
 
 
 def why_no_score(record: Record) -> str:
@@ -236,5 +231,8 @@ VIEWS: dict[str, Callable[[Record], Sequence[Chart | HeatMap]]] = {
     "heat_map": heat_map,
     "settling": settling,
     "layers": layers,
+    "widths": shape_charts.widths,
+    "heads": shape_charts.heads,
+    "costs": shape_charts.costs,
     "magnitudes": magnitudes,
 }

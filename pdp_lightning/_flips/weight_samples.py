@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from pdp_lightning._engine.engine import Engine
+from pdp_lightning._flips.shape_log import groups_of
 from pdp_lightning._patterns.cut import Cut
+from pdp_lightning._structure.graph.channel_graph import Member
 from pdp_lightning._weights.chunks import Array
 from pdp_lightning._weights.kernels import to_numpy
 
@@ -20,6 +23,7 @@ _CURVE_POINTS = 240
 def sample_weights(engine: Engine, index: dict[str, int]) -> dict[str, Array]:
     """Arrays named `specimen/N/...`, for the record's layer N. Under FSDP2, of this rank's rows."""
     arrays: dict[str, Array] = {}
+    members = {x.name: x for group in groups_of(engine).values() for x in group.masked}
     for layer in np.unique(np.linspace(0, len(engine.layers) - 1, LAYERS).round().astype(int)):
         weight, keep = (engine.storage.tensors[layer][name] for name in ("weight", "keep"))
         stride = weight.numel() // _HISTOGRAM_SAMPLE | 1
@@ -41,11 +45,21 @@ def sample_weights(engine: Engine, index: dict[str, int]) -> dict[str, Array]:
             "kept": np.histogram(magnitudes[kept], edges)[0],
             "pruned": np.histogram(magnitudes[~kept], edges)[0],
         }
+        if (member := members.get(engine.layers[layer].name)) and member.axis < 2:
+            sample |= _across_units(weight, member)
         if threshold > 0:
             sample["curve"] = _mask_curve(engine, threshold, edges)
         prefix = f"specimen/{index[engine.layers[layer].name]}"
         arrays |= {f"{prefix}/{name}": values for name, values in sample.items()}
     return arrays
+
+
+def _across_units(weight: Tensor, member: Member) -> dict[str, Array]:
+    """A corner might lie inside one head. Here each row is an output, from all over the layer."""
+    rows = weight.movedim(member.axis, 0)
+    places = np.unique(np.linspace(0, len(rows) - 1, CROP).round().astype(int))
+    crop = rows[torch.tensor(places, device=weight.device)].flatten(1)[:, :CROP]
+    return {"crop": to_numpy(crop.float()), "units": np.array(member.channels)[places]}
 
 
 def _mask_curve(engine: Engine, threshold: float, edges: Array) -> Array:

@@ -81,7 +81,7 @@ def test_wandb_and_tensorboard_get_every_picture_and_the_workspace_shows_them():
         assert set(config["metrics"]) <= keys
         assert config["metrics"] or any(re.search(config["metricRegex"], key) for key in keys)
     shown = {key for config in configs for key in config.get("mediaKeys", [])}
-    assert shown == {f"pruning_views/{name}" for name in PICTURES}
+    assert shown == {f"pruning_views/{name}" for name in [*PICTURES, "widths", "heads", "costs"]}
 
 
 def test_saving_a_workspace_asks_for_no_login(capsys, monkeypatch):

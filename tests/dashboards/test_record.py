@@ -197,7 +197,11 @@ def test_a_record_of_format_1_opens():
     """The file is never to be regenerated."""
     record = Record.load(Path(__file__).parent / "format-1.npz")
     assert (record.method, record.points("pruned")[-1].sum()) == ("PDP", 720)
-    assert all(view(record) for view in run_charts.VIEWS.values())
+    assert [x for x, view in run_charts.VIEWS.items() if not view(record)] == [
+        "widths",
+        "heads",
+        "costs",
+    ]
     assert flip_grid(record).frames.sum() == record.flips().sum()
 
 
@@ -210,7 +214,7 @@ def test_damaged_foreign_and_newer_files_are_refused():
     fit(PDPCallback(0.8, record="."))
     [path] = Path().glob("*.npz")
     arrays = dict(np.load(path))
-    header = json.loads(arrays["header"].tobytes()) | {"version": 2}
+    header = json.loads(arrays["header"].tobytes()) | {"version": 3}
     np.savez("newer.npz", **arrays | {"header": np.frombuffer(json.dumps(header).encode(), "u1")})
     np.savez("pickled.npz", header=np.array([Trap()]))
     np.savez("foreign.npz", weights=np.ones(3))
@@ -219,6 +223,6 @@ def test_damaged_foreign_and_newer_files_are_refused():
     for name in ("pickled", "foreign", "cut", "empty"):
         with pytest.raises(ValueError, match=f"{name}.npz is damaged, or is not a flip record"):
             Record.load(Path(f"{name}.npz"))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         Record.load(Path("newer.npz"))
     assert not Path("unpickled").exists()

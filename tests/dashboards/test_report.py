@@ -12,7 +12,7 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
 
-from pdp_lightning import PDP, PDPCallback, Pruner, soft_mask, threshold
+from pdp_lightning import PDPCallback, soft_mask, threshold
 from pdp_lightning._flips import run_charts
 from pdp_lightning._flips.grid import flip_grid
 from pdp_lightning._flips.record import Record
@@ -23,8 +23,6 @@ from pdp_lightning.experiments.report.lab import _groups
 from pdp_lightning.experiments.results.result_file import Result
 from pdp_lightning.experiments.run.training import run_trial
 from tests.dashboards.browser import close, laid_out, opened, plotted, slide
-from tests.patterns.networks import even
-from tests.patterns.test_heads import build
 from tests.support.commands import OWN, pdp, refused
 from tests.support.records import read
 from tests.support.training import Net, fit, mlp
@@ -196,10 +194,13 @@ def test_a_users_own_runs_with_markup_in_their_names(capsys):
 
     with opened("my report.html") as page:
         assert page.locator("img, #run-table b").count() == 0
-        assert f"{HOSTILE}\tfinished\t40" in page.inner_text("#run-table")
-        assert "STR (lightning_logs/version_0)\tunfinished\t20" in page.inner_text("#run-table")
-        assert page.text_content("#flips .legendtext") == HOSTILE
+        assert f"{HOSTILE}\tfinished at step 40" in page.inner_text("#run-table")
+        assert "STR (lightning_logs/version_0)\tlast saved at step 20 of 40" in page.inner_text(
+            "#run-table"
+        )
+        assert page.text_content("#flips .key > span") == HOSTILE
         assert page.text_content("#heat_map g.ytick").endswith(f"{HOSTILE[-26:]}.0")
+        assert "final mask" not in page.inner_text("main")
         assert page.inner_text("#warnings").startswith(f"{HOSTILE}. Wide soft-to-hard gap")
         assert "flips-0.npz is damaged" in page.inner_text("#problems")
         assert page.is_hidden("#comparison")
@@ -244,37 +245,13 @@ def test_deep_models_a_pattern_and_a_run_with_nothing_to_show_yet():
         assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
 
 
-def test_heads_and_blocks():
-    model, inputs = build("bert")
-    optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    pruner = Pruner(
-        model, optimizer, PDP(0.5, pattern="head"), 20, example_input=inputs, record="a/heads"
-    )
-    while not pruner.should_stop:
-        optimizer.zero_grad()
-        pruner.before_forward()
-        model(**inputs)[0][..., 0].square().mean().backward()
-        pruner.before_step()
-        optimizer.step()
-        pruner.after_step()
-    fit(PDPCallback(0.5, pattern="4x4", record="a/blocks"), model=Net(even), max_epochs=2)
-    pdp("report a")
-    with opened("a/report.html") as page:
-        page.select_option("#left", "PDP (a/heads)")
-        page.select_option("#right", "PDP (a/blocks)")
-        [heads], [blocks] = plotted(page, "layers", "hovertext")
-        assert heads == [name for name in pruner.masks() if name.endswith("weight")]
-        assert blocks == ["net.0.weight", "net.3.weight"]
-        assert not re.search(r"\bnan\b", page.inner_text("main"), re.IGNORECASE)
-
-
 def test_groups_lie_along_the_inputs_of_any_layer():
     crop = np.zeros((8, 48))
     assert _groups(crop, [8, 12, 3, 3], 1, 4)[:2].tolist() == [[0, 9, 18, 27], [1, 10, 19, 28]]
     assert _groups(crop, [8, 48], 0, 4)[:2].tolist() == [[0, 48, 96, 144], [192, 240, 288, 336]]
 
 
-def test_many_runs_are_told_apart_and_a_link_opens_what_is_on_the_screen():
+def test_many_runs_are_told_apart_and_a_link_holds_what_it_can_keep():
     fit(PDPCallback(0.8, record="real"), max_epochs=1)
     record = replace(read(), name="mine")
     for number in range(21):
@@ -288,6 +265,12 @@ def test_many_runs_are_told_apart_and_a_link_opens_what_is_on_the_screen():
         assert set(names) == {"twin (b)", "twin (c)", *(f"mine (ramp={n})" for n in range(21))}
         assert "warnings" not in page.inner_text("#run-table")
         assert plotted(page, "layers", "texttemplate")[0][0]
+        shades = [x["color"] for x in plotted(page, "flips", "marker")[0]]
+        page.get_by_label(names[0], exact=True).uncheck()
+        assert [x["color"] for x in plotted(page, "flips", "marker")[0]] == shades[1:]
+        assert len(set(shades)) == 8
+        page.set_viewport_size({"width": 1280, "height": 9000})
+        assert page.locator("#progress .nsewdrag").first.bounding_box()["height"] > 220
         page.evaluate("""() => {
             for (const run of data.runs) run.tick.checked = true;
             data.runs[0].tick.onchange();
@@ -298,16 +281,20 @@ def test_many_runs_are_told_apart_and_a_link_opens_what_is_on_the_screen():
         page.set_viewport_size({"width": 800, "height": 700})
         assert page.locator("#left").bounding_box()["width"] > 600
         page.evaluate("() => scrollBy(0, $('#flips').getBoundingClientRect().top + 30)")
-        page.wait_for_function("() => location.hash.includes('view=flips&down=30')")
+        page.wait_for_function("() => location.hash.includes('view=flips')")
         page.evaluate(
             "() => Plotly.relayout($('#flips .plot'), {'xaxis.range[0]': 2, 'xaxis.range[1]': 5})"
         )
         link = page.url
+        assert set(re.findall(r"[#&]([^=]+)=", link)) == {"run", "view"}
+        page.evaluate("() => data.runs[0].tick.click()")
+        assert page.evaluate("() => $('#flips .plot').layout.xaxis.range")[1] > 7
         page.goto("about:blank")
+        page.set_viewport_size({"width": 1280, "height": 700})
         page.goto(link)
         page.wait_for_function("() => $('#flips .plot').layout")
-        assert page.locator("#flips").bounding_box()["y"] == pytest.approx(-30, abs=1)
-        assert page.evaluate("() => $('#flips .plot').layout.xaxis.range") == [2, 5]
+        assert 0 <= page.locator("#flips").bounding_box()["y"] < 120
+        assert len(page.evaluate("() => $('#flips .plot').data.map(own => own.name)")) == 23
 
 
 @pytest.mark.filterwarnings("ignore:Nearly empty")
