@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: compare bench examples finished gpu-check results stops survey tables test test-oldest lint
+.PHONY: compare bench examples finished gpu-check results rivals-check survey tables test test-oldest lint
 
 compare: $(VENV)/installed
 	$(BIN)/pdp compare $(ARGS)
@@ -22,19 +22,21 @@ examples: .venv-examples/installed
 	touch $@
 
 # Goes on where it stopped. ARGS can name a data folder, or more jobs.
-RECIPES ?= fashion-mnist shakespeare minilm sst2 n-of-m-shakespeare n-of-m-minilm patterns \
-	speed-minilm speed-fashion-mnist ablation-fashion-mnist ablation-shakespeare ablation temperature \
-	tuning-fashion-mnist tuning-shakespeare tuning-minilm tuning-n-of-m tuning-patterns \
-	tau-fashion-mnist tau-shakespeare unchanged-minilm
+RECIPES ?= n-of-m-shakespeare speed-fashion-mnist speed-minilm
+HEADLINE := --methods dense pdp pdp@published magnitude magnitude@score str optg feather
+COMPARE = $(BIN)/pdp compare --out build/published $(ARGS) --recipe
 results: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.archive unpack experiments/published build/published
-	for recipe in $(RECIPES); do $(BIN)/pdp compare --recipe $$recipe --out build/published $(ARGS) || exit; done
+	$(COMPARE) fashion-mnist $(HEADLINE) --sparsity 0.9 0.98
+	$(COMPARE) shakespeare $(HEADLINE) --sparsity 0.9
+	$(COMPARE) minilm $(HEADLINE)
+	for recipe in $(RECIPES); do $(COMPARE) $$recipe || exit; done
 	$(BIN)/python -m pdp_lightning.experiments.studies.archive pack experiments/published build/published
 	$(MAKE) tables
 
-stops: $(VENV)/installed
-	$(BIN)/python -m pdp_lightning.experiments.studies.stops experiments/published/stops.json $(ARGS)
-	$(MAKE) tables
+rivals-check: $(VENV)/installed
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target build/rivals llmcompressor==0.8.1 loguru
+	PYTHONPATH="$(abspath build/rivals)" $(BIN)/pytest tests/llmcompressor_check.py
 
 # Goes on where it stopped. ARGS names the data folder, and perhaps --models, --ways or --seeds.
 finished: $(VENV)/installed

@@ -34,7 +34,7 @@ def quiet_lightning() -> Iterator[None]:
     """Without this, every Trainer prints its hardware and tips between the results."""
     from lightning.pytorch.utilities.warnings import PossibleUserWarning
 
-    from pdp_lightning.flips import KINDS
+    from pdp_lightning._flips.advice import KINDS
 
     with quiet_logger("lightning.pytorch"), warnings.catch_warnings():
         warnings.simplefilter("ignore", PossibleUserWarning)

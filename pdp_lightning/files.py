@@ -7,15 +7,6 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
-__all__ = [
-    "MARK",
-    "NewerFormat",
-    "check_replaceable",
-    "check_version",
-    "has_mark",
-    "write_atomically",
-]
-
 MARK = "pdp-lightning"
 
 

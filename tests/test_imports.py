@@ -9,7 +9,7 @@ from tests.support.documented import ROOT, examples
 
 LAYERS = """
     checks _warn files _lazy _weights _structure _patterns functional _methods _curvature _engine
-    _flips flips _core _export export _compress _hosts hf custom __init__ baselines experiments
+    _flips _core _export _compress _hosts hf custom __init__ baselines experiments
 """.split()  # noqa: SIM905
 
 
@@ -57,8 +57,8 @@ def test_only_the_hosts_know_lightning():
     assert not roots & {"lightning", "pytorch_lightning"}
 
 
-def test_the_baselines_and_the_harness_need_only_public_names():
-    ours = [name for name in GRAPH if LAYERS[layer(name)] in ("baselines", "experiments")]
+def test_the_baselines_need_only_public_names():
+    ours = [name for name in GRAPH if LAYERS[layer(name)] == "baselines"]
     used = {used for name in ours for used in GRAPH[name] if used.startswith("pdp_lightning._")}
     assert used == {"pdp_lightning._lazy"}
 

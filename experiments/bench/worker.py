@@ -97,7 +97,9 @@ def _train(
     model, batch = workload.build(device == "cuda")
     batch = {name: tensor.to(device) for name, tensor in batch.items()}
     steps = workload.steps_per_turn
-    data: DataLoader = DataLoader([batch] * (turns * steps + 1), batch_size=None)  # type: ignore[arg-type]
+    # A run that ends soon after its mask is finished measures BatchNorm again. PDP's never is.
+    spare = 1 if contender.startswith("pdp") else 100
+    data: DataLoader = DataLoader([batch] * (turns * steps + spare), batch_size=None)  # type: ignore[arg-type]
     with quiet_lightning():
         pl.Trainer(
             accelerator=device,

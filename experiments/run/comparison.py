@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from pdp_lightning._flips.record import FILES as RECORD_FILES
+from pdp_lightning._flips.record import Record
 from pdp_lightning.experiments.console import plain_console, say, surviving
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.plan.factories import importing_from_here
@@ -29,7 +31,6 @@ from pdp_lightning.experiments.results.sweep_file import Sweep, Tried
 from pdp_lightning.experiments.results.verdicts import verdicts
 from pdp_lightning.experiments.run.scheduling import Runner
 from pdp_lightning.experiments.run.tracking import Tracker
-from pdp_lightning.flips import RECORD_FILES, Record
 
 
 def compare(recipe: Recipe) -> bool:

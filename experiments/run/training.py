@@ -18,6 +18,8 @@ from lightning.pytorch.utilities.model_helpers import is_overridden
 from lightning.pytorch.utilities.seed import isolate_rng
 
 from pdp_lightning import shrink
+from pdp_lightning._flips.record import FILES as RECORD_FILES
+from pdp_lightning._flips.record import Record
 from pdp_lightning.custom import PruningCallback
 from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.experiments.plan.methods import RIVALS
@@ -33,7 +35,6 @@ from pdp_lightning.experiments.run.probes import (
 from pdp_lightning.experiments.run.speed import FirstCall, measure_onnx, measure_sizes
 from pdp_lightning.experiments.run.tracking import Tracker
 from pdp_lightning.experiments.tasks.task import Task
-from pdp_lightning.flips import RECORD_FILES, Record
 from pdp_lightning.functional import plain_name, prunable_weights
 
 _TRAINER_DEFAULTS = {

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 from pdp_lightning import PDP, Pruner, count_macs, load_pretrained, shrink
-from pdp_lightning.export import relative_change, tensors_in
+from pdp_lightning._structure.outputs import relative_change, tensors_in
 
 Outcome = dict[str, Any]
 

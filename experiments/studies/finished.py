@@ -13,9 +13,10 @@ from random import Random
 import torch
 from filelock import FileLock
 
+from pdp_lightning._structure.outputs import call
+from pdp_lightning._structure.timing import least_seconds
 from pdp_lightning.experiments.studies import finished_images, finished_texts
 from pdp_lightning.experiments.studies.finished_ways import Case, Figures, Way
-from pdp_lightning.export import call, least_seconds
 from pdp_lightning.files import write_atomically
 
 CASES: dict[str, Callable[[Path], Case]] = {**finished_texts.CASES, **finished_images.CASES}

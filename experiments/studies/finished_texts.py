@@ -1,9 +1,10 @@
-"""A classifier, an embedder, a reranker and two language models, each with its own score."""
+"""A classifier, an embedder, a reranker and a language model, each with its own score."""
 
 from __future__ import annotations
 
 import csv
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,9 +16,11 @@ from scipy.stats import spearmanr
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from pdp_lightning import PDP, Pruner, load_pretrained, shrink
+from pdp_lightning import PDP, Pruner, shrink
+from pdp_lightning._export.graphs import onnx_runner
 from pdp_lightning.baselines import Magnitude, SparseGPT, Wanda
 from pdp_lightning.experiments.cli import main as pdp
+from pdp_lightning.experiments.ship.onnx_files import INT8
 from pdp_lightning.experiments.studies.finished_ways import (
     Case,
     Figures,
@@ -61,10 +64,17 @@ def distilbert(data: Path) -> Case:
         return {"accuracy %": 100 * (found == answers).double().mean().item()}
 
     def by_the_command(*_: object) -> Any:
+        """It prints its own table. Its int8 file is scored here."""
         with TemporaryDirectory() as folder:
             (file := Path(folder, "texts.txt")).write_text("\n".join(texts), "utf-8")
-            pdp(["compress", name, "--data", str(file), "--speedup", "2", "--out", f"{folder}/2"])
-            return load_pretrained(f"{folder}/2")
+            with (dev := Path(folder, "dev.csv")).open("w", encoding="utf-8") as opened:
+                rows = (data / "sst2/stsa.binary.dev").read_text("utf-8").splitlines()
+                csv.writer(opened).writerows([("label", "text"), *(x.split(" ", 1) for x in rows)])
+            out, files = Path(folder, "out"), ["--data", str(file), "--eval", str(dev)]
+            with suppress(SystemExit):  # A miss is a result too.
+                pdp(["compress", name, *files, "--max-drop", "2", "--int8", "--out", str(out)])
+            run = onnx_runner((out / INT8).read_bytes())
+        return lambda **batch: run(batch)
 
     def with_labels(_: object, batches: Sequence[Any]) -> Any:
         rows = {id(batch): x for batch, x in zip(given.batches, given.rows, strict=True)}
@@ -73,7 +83,7 @@ def distilbert(data: Path) -> Case:
 
     ways: dict[str, Way] = {
         "int8 alone": int8,
-        "`pdp compress --speedup 2`": by_the_command,
+        "`pdp compress --max-drop 2 --int8`": by_the_command,
         "`speedup=4`": compressed(PDP(speedup=4)),
         "`speedup=8`": compressed(PDP(speedup=8)),
         "`speedup=8`, `steps=0`": compressed(PDP(speedup=8), 0),
@@ -142,18 +152,6 @@ def distilgpt2(data: Path) -> Case:
     return Case(dense, given[:256].split(4), _rivals(sparsity=0.7), score)
 
 
-def gpt2(data: Path) -> Case:
-    name, files = "openai-community/gpt2", ("c4/sample.txt", "wikitext-2-raw/test.txt")
-    given, test = (_windows(name, data / file, 1024) for file in files)
-    # The same function as the model's own, in one kernel.
-    dense = pretrained(hf.AutoModelForCausalLM, name, activation_function="gelu_pytorch_tanh")
-
-    def score(model: Any) -> Figures:  # On a quarter: all take half an hour a row.
-        return {"perplexity": _perplexity(model, test[:70].split(1))}
-
-    return Case(dense, given[:128].split(1), _rivals(pattern="2:4"), score)
-
-
 def _fine_tuned(model: Any, batches: Sequence[tuple[Any, Tensor]], method: PDP) -> Any:
     optimizer = torch.optim.AdamW(model.train().parameters(), 1e-4, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1e-4, len(batches))
@@ -199,4 +197,4 @@ def _perplexity(model: Any, batches: Sequence[Tensor]) -> float:
 
 
 _INNER = "q_lin", "k_lin", "v_lin", "lin1"
-CASES = {case.__name__: case for case in (distilbert, minilm, reranker, distilgpt2, gpt2)}
+CASES = {case.__name__: case for case in (distilbert, minilm, reranker, distilgpt2)}

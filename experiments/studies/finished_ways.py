@@ -11,8 +11,8 @@ import torch_pruning as tp
 from torch import Tensor, nn
 
 from pdp_lightning import compress, count_macs, distil
-from pdp_lightning.experiments.ship.rivals import int8_file
-from pdp_lightning.export import call, onnx_runner, tensors_in
+from pdp_lightning._export.graphs import as_int8, as_onnx, onnx_runner
+from pdp_lightning._structure.outputs import call, tensors_in
 
 Figures = dict[str, float]
 Way = Callable[[Any, Sequence[Any]], Any]
@@ -82,5 +82,5 @@ def torch_pruning(macs: float, spared: Callable[[str], bool], heads: int = 0) ->
 
 def int8(model: Any, batches: Sequence[Any]) -> Any:
     """In ONNX Runtime, which accounts for some of its speed."""
-    run = onnx_runner(int8_file(model, batches[0]))
+    run = onnx_runner(as_int8(as_onnx(model, batches[0]), batches[0]))
     return lambda **batch: run(batch)

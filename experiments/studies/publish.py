@@ -22,8 +22,7 @@ import numpy as np
 
 from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.recipe import Recipe
-from pdp_lightning.experiments.plan.spaces import in_words
-from pdp_lightning.experiments.plan.trials import collect, expand
+from pdp_lightning.experiments.plan.trials import collect
 from pdp_lightning.experiments.results.summary import Summary
 from pdp_lightning.experiments.results.tables import Table, grid_table
 from pdp_lightning.experiments.studies.archive import all_runs, unpack
@@ -53,51 +52,18 @@ def regenerate(page: str, folder: Path) -> str:
 
 
 def _details(study: Study) -> str:
-    # Runs share their machine, so `pdp bench` measures time. The page explains the columns once.
-    table = replace(study[1].table(without=["time s"]), notes=study[1].warnings())
-    return table.markdown() + _missing(study)
+    # Runs share their machine, so `pdp bench` measures time.
+    table = study[1].table(without=["time s", "of all %", "gap", "extra params", "flips", "target"])
+    return replace(table, title="", notes=study[1].warnings()).markdown()
 
 
 def _headline(*studies: Study) -> str:
-    """The paper's methods and Feather, ranked among themselves."""
     columns: dict[str, dict[str, str]] = {}
     for recipe, summary in studies:
         shown = [result for result in summary.results if result.label in _HEADLINE]
-        ranked = Summary(shown, summary.split, names={"pdp@published": "PDP as published"})
+        ranked = Summary(shown, summary.split, names=_NAMES)
         columns |= {f"{_MODELS[recipe.task]} at {at}": cells for at, cells in ranked.grid().items()}
     return grid_table(columns).markdown()
-
-
-def _settings(*studies: Study) -> str:
-    """A row per setting, and a column per task."""
-    headers = ["run", "arguments"]
-    rows: dict[tuple[str, str], list[str]] = defaultdict(list)
-    for recipe, summary in studies:
-        targets = {result.target for result in summary.results if result.goal == "sparsity"}
-        target = f" {targets.pop():.0%}" if len(targets) == 1 else ""
-        beside = "speed-up" if recipe.speedup else "gap"
-        headers += [f"{recipe.task}{target}, {summary.metric}", beside]
-        for trial in all_runs(recipe):
-            settings = recipe.method_args.get(trial.label, {}) | trial.tuned
-            settings.pop("pattern", None)  # It stands in the label.
-            runs, column = collect([trial]), summary.columns()[beside]
-            cells = [summary.score(runs), column(runs)] if runs else ["not run", ""]
-            rows[trial.label, in_words(settings)] += cells
-    return _markdown(headers, ([*key, *cells] for key, cells in rows.items()))
-
-
-def _regrowth(study: Study) -> str:
-    """Weights regrown in each tenth of the run, at the recipe's highest sparsity."""
-    recipe, summary = study
-    rows = [
-        [label, *(f"{count:,.0f}" for count in np.mean(counts, 0))]
-        for (target, label), runs in summary.cells().items()
-        if target == max(recipe.sparsity)
-        if (
-            counts := [run.metrics.regrown_by_tenth for run in runs if run.metrics.regrown_by_tenth]
-        )
-    ]
-    return _markdown(["method", *(f"to {10 * tenth}%" for tenth in range(1, 11))], rows)
 
 
 def _gpu_check(found: Any) -> str:
@@ -133,33 +99,6 @@ def _families(found: Any) -> str:
     return f"transformers {found['transformers']}. The families are {names}.\n\n{table}"
 
 
-def _patience(found: Any) -> str:
-    groups = [
-        [
-            [
-                task,
-                way,
-                *(_spread([x[way][n] for x in seeds.values()], *form) for n, *form in _STALE),
-            ]
-            for way in next(iter(seeds.values()))
-        ]
-        for task, seeds in found["patience"].items()
-    ]
-    return Table(["model", "run", "epochs", "test loss", "test accuracy %"], groups).markdown()
-
-
-def _landing(found: Any) -> str:
-    rows = (
-        [
-            stop,
-            f"{max(x['steps'] for x in seeds.values()) - int(stop)}",
-            _spread([x["accuracy"] for x in seeds.values()], 100, 1),
-        ]
-        for stop, seeds in found.get("landing", {}).items()
-    )
-    return _markdown(["asked to stop at step", "further steps", "test accuracy %"], rows)
-
-
 def _finished(found: Any) -> str:
     """A table for each model, as each has its own scores."""
     tables = []
@@ -184,35 +123,21 @@ def _spread(values: Sequence[float], factor: float, digits: int) -> str:
     return f"{scaled.mean():.{digits}f} ± {scaled.std(ddof=1):.{digits}f}"
 
 
-def _missing(study: Study) -> str:
-    planned, done = len(expand(study[0])), len(study[1].results)
-    return (
-        f"\n{planned - done} of its {planned} runs have not been run.\n" if done < planned else ""
-    )
-
-
 def _markdown(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return Table(headers, [list(rows)]).markdown()
 
 
-_HEADLINE = {"dense", "pdp", "pdp@published", "magnitude", "str", "optg", "feather"}
+_NAMES = {"pdp@published": "PDP as published", "magnitude@score": "Magnitude with our score"}
+_HEADLINE = {"dense", "pdp", "magnitude", "str", "optg", "feather", *_NAMES}
 _MODELS = {"fashion-mnist": "CNN", "shakespeare": "GPT", "minilm": "MiniLM"}
-_STALE = [("epochs", 1, 1), ("loss", 1, 3), ("accuracy", 100, 1)]
 _DIGITS = {"cosine": 3, "CPU minutes": 0}
 _FILES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "gpu": ("gpu-check.json", _gpu_check),
     "survey": ("survey.json", _survey),
     "families": ("families.json", _families),
-    "patience": ("stops.json", _patience),
-    "landing": ("stops.json", _landing),
     "finished": ("finished.json", _finished),
 }
-_KINDS: dict[str, Callable[..., str]] = {
-    "details": _details,
-    "headline": _headline,
-    "settings": _settings,
-    "regrowth": _regrowth,
-}
+_KINDS: dict[str, Callable[..., str]] = {"details": _details, "headline": _headline}
 
 if __name__ == "__main__":
     for path in map(Path, sys.argv[2:]):

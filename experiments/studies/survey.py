@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 from pdp_lightning import Method, Pruner, count_macs, shrink
-from pdp_lightning.export import call, relative_change, tensors_in
+from pdp_lightning._structure.outputs import call, relative_change, tensors_in
 
 Built = tuple[nn.Module, Any]
 _TIMM = {

@@ -56,13 +56,9 @@ class Plateau:
 
     def hold(self) -> None:
         scheduler = self.scheduler
-        scheduler.best, scheduler.num_bad_epochs = (
-            math.inf if scheduler.mode == "min" else -math.inf,
-            0,
-        )
-        if hasattr(
-            scheduler, "num_good_epochs"
-        ):  # Or every score would count towards a higher rate.
+        scheduler.best = math.inf if scheduler.mode == "min" else -math.inf
+        scheduler.num_bad_epochs = 0
+        if hasattr(scheduler, "num_good_epochs"):  # Or each score would count for a higher rate.
             scheduler.num_good_epochs = -1
 
     @staticmethod
@@ -85,10 +81,8 @@ class Patience(Monitors):
     def note(self, score: float) -> bool:
         """Returns whether it is the best so far."""
         is_best = self._sign * score < self.best
-        self.best, self.waited = (
-            min(self._sign * score, self.best),
-            0 if is_best else self.waited + 1,
-        )
+        self.best = min(self._sign * score, self.best)
+        self.waited = 0 if is_best else self.waited + 1
         return is_best
 
     def have_stalled(self) -> bool:

@@ -28,14 +28,14 @@ from pdp_lightning._core.optimizers import (
 from pdp_lightning._core.pace import Pace
 from pdp_lightning._core.rehearsal import Rehearsal
 from pdp_lightning._core.shaping import Shaping, explore
-from pdp_lightning._curvature.measuring import BATCHES, Evidence
+from pdp_lightning._curvature.measuring import Evidence
 from pdp_lightning._engine.engine import Engine
 from pdp_lightning._engine.state import State, capture, restore
 from pdp_lightning._engine.swapping import View
 from pdp_lightning._flips.record import Record
 from pdp_lightning._flips.writer import RecordWriter
 from pdp_lightning._methods.method import Method
-from pdp_lightning._methods.schedule import FAR, Clock
+from pdp_lightning._methods.schedule import Clock
 from pdp_lightning._methods.settings import ModelTraits
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._structure.graph.channel_graph import Block
@@ -148,7 +148,7 @@ class Run(stored.Results):
         if not self._sharded:  # Such a model cannot be copied.
             self._norms.note_modes()
         if self._norms.live or self._shaping.is_open or self._method.speedup:
-            self._rehearsal.note(batch, self._is_collecting())
+            self._shaping.note(batch, self._method, self.position, self._pace)
         self.is_training, self._converted = True, None
 
     def before_step(self, optimizer: Optimizer, scale: float | None) -> None:
@@ -174,7 +174,7 @@ class Run(stored.Results):
         was_settled = self.is_settled
         if self._pace.advance(position, highest_rate(self.optimizers)) and self._host.prints:
             messages.say_rate_has_fallen(self._engine)
-        if self._shaping.is_open and self._is_time_to_shape(position):
+        if self._shaping.is_due(self._method, position, self._pace, self._layers.on_trial):
             self._shape(position)
         self._engine.advance(position)
         self.is_training = False
@@ -406,24 +406,6 @@ class Run(stored.Results):
             has_sgd=all(isinstance(optimizer, SGD) for optimizer in self.optimizers),
         )
         return self._given.replaced(model_traits=traits)
-
-    def _is_collecting(self) -> bool:
-        if not (self._method.cuts_at_once and self._shaping.is_open):
-            return False
-        is_near = self.position >= self._pace.plan.ramp_start - self._batches_wanted
-        return is_near and not self._rehearsal.has_collected(self._batches_wanted)
-
-    @property
-    def _batches_wanted(self) -> int:
-        return min(BATCHES, max((self.clock.total or FAR) // 8, 1))
-
-    def _is_time_to_shape(self, position: int) -> bool:
-        plan = self._pace.plan
-        if not self._method.cuts_at_once:
-            return plan.ramp_progress(position) > 0
-        is_ready = self._rehearsal.has_collected(self._batches_wanted)
-        is_due = is_ready and position >= plan.ramp_start and not self._layers.on_trial
-        return from_first_rank(is_due or position >= plan.anneal_end, self._replicated)
 
     def _shape(self, position: int) -> None:
         if self._method.cuts_at_once:

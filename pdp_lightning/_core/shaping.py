@@ -10,10 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from pdp_lightning._core.pace import Pace
 from pdp_lightning._core.rehearsal import Rehearsal
 from pdp_lightning._curvature.choosing import cheapest_plan
-from pdp_lightning._curvature.measuring import Evidence, measure
+from pdp_lightning._curvature.measuring import BATCHES, Evidence, measure
 from pdp_lightning._curvature.refitting import refit
+from pdp_lightning._methods.method import Method
+from pdp_lightning._methods.schedule import FAR
 from pdp_lightning._methods.settings import Settings
 from pdp_lightning._patterns.scope import Scope
 from pdp_lightning._structure.anatomy import Anatomy
@@ -81,6 +84,10 @@ def _chosen_and_refitted(
     return plan, {name: x.cpu() for name, x in refit(evidence, plan, samples, trainable).items()}
 
 
+def _batches_wanted(pace: Pace) -> int:
+    return min(BATCHES, max((pace.clock.total or FAR) // 8, 1))
+
+
 class Shaping:
     """Without a `space`, it does nothing. The first rank decides, as the ranks' batches differ."""
 
@@ -106,6 +113,20 @@ class Shaping:
 
     def reopen(self) -> None:
         self.adopt(self.space and replace(self.space, is_final=False))
+
+    def note(self, batch: object, method: Method, position: int, pace: Pace) -> None:
+        """Under `refit`, the last batches of the warm-up are collected."""
+        is_near = position >= pace.plan.ramp_start - (wanted := _batches_wanted(pace))
+        collects = method.cuts_at_once and self.is_open and is_near
+        self._rehearsal.note(batch, collects and not self._rehearsal.has_collected(wanted))
+
+    def is_due(self, method: Method, position: int, pace: Pace, on_trial: bool) -> bool:
+        plan = pace.plan
+        if not (self.is_open and method.cuts_at_once):
+            return self.is_open and plan.ramp_progress(position) > 0
+        is_ready = self._rehearsal.has_collected(_batches_wanted(pace))
+        is_due = is_ready and position >= plan.ramp_start and not on_trial
+        return from_first_rank(is_due or position >= plan.anneal_end, self._replicated)
 
     def choose_blocks(self) -> None:
         assert self.space
