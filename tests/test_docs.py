@@ -17,6 +17,7 @@ from pdp_lightning.experiments.plan.parsing import parse_recipe
 from pdp_lightning.experiments.plan.trials import expand
 from tests.hosts.test_hugging_face import DATA, TARGET, bert, saved
 from tests.hosts.test_hugging_face import make_trainer as hugging_face_trainer
+from tests.patterns.test_speedup import Machine, wide
 from tests.support.commands import pdp, rows
 from tests.support.documented import ROOT, documented, examples
 from tests.support.loops import one_epoch
@@ -83,6 +84,14 @@ def test_the_example_for_finished_models():
     sparse, faster = documented("make_smaller", "compress")(model := Net().net, inputs)
     assert zeros(sparse) == 630
     assert count_macs(faster, inputs[0]) <= count_macs(model, inputs[0]) / 2
+
+
+def test_the_example_with_a_limit_on_the_loss(monkeypatch):
+    for module in ("latency", "timing"):
+        monkeypatch.setattr(f"pdp_lightning._structure.{module}.least_seconds", Machine().seconds)
+    inputs, model = [batch[0] for batch in loader()], wide()
+    small = documented("make_fastest", "compress")(model, inputs, lambda _: 90, lambda _: 90)
+    assert count_macs(small, inputs[0]) < count_macs(model, inputs[0]) / 2
 
 
 def test_the_loop_that_stops_early():

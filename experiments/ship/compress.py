@@ -46,6 +46,8 @@ def compress_to_folder(request: Request) -> None:
         seen = dense.batch(data.rows[:1], dense.prompts["text"])
         say(f"The model sees an input as {dense.as_seen(seen)}.")
         tests = _exams(request, dense, data)
+        if request.eval and not dense.embeds:  # Nothing is scored on them.
+            data = data._replace(rows=data.rows + data.held_back, held_back=[])
         choosing, tests[0] = tests[0].halves() if request.max_drop else 2 * [tests[0]]
         with _workplace(out) as work:
             source = _with_fewer_words(request, dense, data, work) if request.vocabulary else dense
@@ -122,8 +124,9 @@ def _exported(body: Any, model: Pipeline, data: Data, int8: bool, owner: str) ->
     files, real = list[bytes](), tensors_of(model.batch(data.rows[: data.batch_size]))
     try:
         files += onnx_files(body, model.preprocessor, int8, real)
-    except (ValueError, ModuleNotFoundError) as error:
-        say(f"{owner} gets no {'int8' if files else 'ONNX'} file. {str(error).splitlines()[0]}")
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        say(f"{owner} gets no {'int8' if files else 'ONNX'} file. {reason}")
     return files
 
 

@@ -204,8 +204,8 @@ def _neighbours(dense: Form, rows: Sequence[Row]) -> Exam:
         return torch.stack([metrics.overlap(x, wanted) for x in found], 1)[[*units]]
 
     totals: dict[str, Total] = {
-        "same neighbours %": lambda marks: metrics.mean(marks[:, 0]),
-        "in the old index": lambda marks: metrics.mean(marks[:, 1]),
+        "top-10 kept %": lambda marks: metrics.mean(marks[:, 0]),
+        "old index %": lambda marks: metrics.mean(marks[:, 1]),
     }
     return Exam(totals, marks, range(len(rows)))
 

@@ -71,7 +71,7 @@ def _from_the_hub(name: str, out: Path, int8: bool, overwrite: bool) -> None:
 
     with as_setup_error(), hub.without_progress_bars():
         check_replaceable(out, has_mark, overwrite)
-        model = hub.load_model(name, folder.has_modules(name, hub.has_head(name)))
+        model = hub.load_model(name, folder.belongings(name, hub.has_head(name)).is_embedder)
         *_, content = onnx_files.onnx_files(model, hub.load_preprocessor(name, model), int8)
         write_atomically(out, content)
     dense = sum(param.nbytes for param in model.parameters())

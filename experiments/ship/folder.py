@@ -19,6 +19,7 @@ from pdp_lightning.experiments.errors import SetupError
 from pdp_lightning.files import write_atomically
 
 MODULES, _CARD, _TOKENIZER = "modules.json", "README.md", "tokenizer.json"
+_TOKENIZER_SETTINGS = "tokenizer_config.json"
 _TEXTS = ["*.json", "*.txt", "*.md", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.codes"]
 _TEXTS += ["LICEN[CS]E*", "NOTICE*", "COPYING*"]
 _OUTDATED = "*.index.json", "*results.json", "trainer_state.json"
@@ -30,6 +31,13 @@ class Belongings(NamedTuple):
     kept: dict[str, Path]
     """By their paths in the folder."""
     left_out: list[str]
+
+    @property
+    def is_embedder(self) -> bool:
+        """sentence-transformers then takes the tokens, whatever head the config names."""
+        file, usual = self.kept.get("sentence_bert_config.json"), "feature-extraction"
+        task = json.loads(file.read_bytes()).get("transformer_task", usual) if file else usual
+        return MODULES in self.kept and task == usual
 
 
 def belongings(name: str, has_head: bool) -> Belongings:
@@ -47,15 +55,15 @@ def belongings(name: str, has_head: bool) -> Belongings:
     return Belongings(kept, [x for x in others if not fnmatch(x, "model*.safetensors*")])
 
 
-def has_modules(name: str, has_head: bool) -> bool:
-    return bool(_listing(name, has_head))
-
-
 def write_folder(folder: Path, model: Any, kept: dict[str, Path], tokenizer: Any = None) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     model.save_pretrained(folder)
     if tokenizer:
         tokenizer.save_pretrained(folder)
+        if old := kept.get(_TOKENIZER_SETTINGS):  # Older clients cannot read the new ones.
+            settings = json.loads(old.read_bytes())
+            settings.pop("added_tokens_decoder", None)
+            (folder / _TOKENIZER_SETTINGS).write_text(json.dumps(settings, indent=2), "utf-8")
         kept = {path: file for path, file in kept.items() if not _matches(file, _WORDS)}
     for weights in folder.glob("*.safetensors"):  # These come readable by their owner alone.
         shutil.copymode(folder / "config.json", weights)

@@ -19,7 +19,6 @@ _PREPROCESSORS |= dict.fromkeys(("input_values", "input_features"), "AutoFeature
 
 
 def load_model(name: str, is_embedder: bool = False) -> Any:
-    """An embedder's config may name a head that it has not kept."""
     config = _load(transformers.AutoConfig.from_pretrained, name)
     if config.model_type == "timm_wrapper" and config.num_labels and not config.architectures:
         config.architectures = ["TimmWrapperForImageClassification"]
@@ -31,14 +30,14 @@ def load_model(name: str, is_embedder: bool = False) -> Any:
                 "Upgrade it, or load the model in Python and call pdp_lightning.compress."
             )
         kind = transformers.AutoModel
+    elif is_embedder and is_head(kind.__name__):
+        kind = transformers.AutoModel
     options: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
     if kind is transformers.AutoModel:
         model, found = _load(kind.from_pretrained, name, **options)
     else:
         model, found = _load(load_pretrained, name, kind=kind, **options)
-    if is_embedder and _missing(found):
-        model, found = _load(transformers.AutoModel.from_pretrained, name, **options)
-    if missing := _missing(found):
+    if missing := sorted(key for key in found["missing_keys"] if "pooler" not in key):
         raise SetupError(f"{name} is no finished {kind.__name__}: it has no {missing[0]}.")
     if unused := sorted(found["unexpected_keys"]):
         say(f"{type(model).__name__} has no place for {', '.join(unused)}, so they are left out.")
@@ -76,10 +75,6 @@ def without_progress_bars() -> Iterator[None]:
 
 def quiet_transformers() -> AbstractContextManager[None]:
     return quiet_logger("transformers", ERROR)
-
-
-def _missing(loading: dict[str, Any]) -> list[str]:
-    return sorted(key for key in loading["missing_keys"] if "pooler" not in key)
 
 
 def _load(load: Any, name: str, **options: Any) -> Any:

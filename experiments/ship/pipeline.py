@@ -30,7 +30,7 @@ class Pipeline:
     def __init__(self, name: str, length: int, device: torch.device) -> None:
         self.belongings = folder.belongings(name, hub.has_head(name))
         listing = self.belongings.kept.get(folder.MODULES)
-        self.body = hub.load_model(name, bool(listing)).to(device)
+        self.body = hub.load_model(name, self.belongings.is_embedder).to(device)
         self.preprocessor = hub.load_preprocessor(name, self.body)
         self.length = min(length, getattr(self.body.config, "max_position_embeddings", length))
         self.modules, self._result = None, ""
@@ -157,6 +157,8 @@ def _modules(place: Path, body: Any, length: int) -> tuple[Any, str]:
             modules = getattr(sentence_transformers, kind)(
                 str(place), device=str(body.device), local_files_only=True, model_kwargs=loose
             )
+        if (theirs := type(modules[0].model).__name__) != type(body).__name__:
+            raise ValueError(f"It runs as a {theirs}, which its config does not name")
         modules[0].model = body
         modules.max_seq_length = min(length, modules.max_seq_length or length)
     except (ValueError, OSError, KeyError, TypeError, AttributeError, ImportError) as error:
@@ -165,5 +167,5 @@ def _modules(place: Path, body: Any, length: int) -> tuple[Any, str]:
             "call pdp_lightning.compress."
         ) from error
     for module in list(modules)[1:]:
-        module.eval().requires_grad_(False)
+        module.float().eval().requires_grad_(False)
     return modules, _RESULTS[kind]

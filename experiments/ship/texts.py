@@ -77,7 +77,8 @@ def _records(file: Path) -> list[dict[str, Any]]:
         text, is_csv = read_text(file), suffix == ".csv"
         syntax = csv.ParseOptions(
             delimiter=max(",;\t", key=text.partition("\n")[0].count) if is_csv else "\t",
-            quote_char='"' if is_csv else False,  # In most TSV files, it is part of the text.
+            # In most TSV files, a quote is part of the text.
+            quote_char='"' if is_csv or text.startswith('"') else False,
             newlines_in_values=True,
             invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
         )

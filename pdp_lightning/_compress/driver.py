@@ -76,7 +76,7 @@ def compress(
         source = Source(batches)
         blocks = _blocks_of(dense, *source.first(1))
         targets, left_dense = plan_targets(student, blocks, method.resolved())
-        steps = usual_steps(targets) if steps is None else steps
+        steps = usual_steps(targets, max_drop) if steps is None else steps
         goal = Goal(method, targets, steps, lr, max_drop=max_drop)
         stem = old_stem = resume and _stem_of_version_1(Path(resume), goal, dense, source)
         data = Calibration.drawn(dense, source, max(goal.steps, BATCHES))

@@ -59,8 +59,9 @@ class Goal(NamedTuple):
         return self._replace(method=method, standardizes=False)
 
 
-def usual_steps(targets: Sequence[Target]) -> int:
-    return BLOCK_STEPS if targets[0].path else MODEL_STEPS
+def usual_steps(targets: Sequence[Target], max_drop: MaxDrop | None) -> int:
+    """A limit on the loss picks a cut that only just meets it, so that gets more training."""
+    return BLOCK_STEPS if targets[0].path else MODEL_STEPS * (2 if max_drop else 1)
 
 
 def recipe(job: Job, goal: Goal, dense: BlockInputs) -> list[Part]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,23 +14,24 @@ from torch import nn
 
 from pdp_lightning._structure.subject import copy_of
 
-_RUN = 3  # Of characters. Shorter runs are common to many languages.
+_RUNS = 4, 3, 2  # Of characters. The longer they are, the fewer tokens stay.
+_MOST_MISSED, _TRIED_EVERY = 0.02, 10
 _BATCH = 1024
 
 
 def prune_vocabulary(model: Any, tokenizer: Any, texts: Iterable[str]) -> tuple[Any, Any]:
     """Copies of a Hugging Face encoder and its tokenizer, without the words of other languages.
 
-    A token stays if every run of three characters in it occurs in `texts`. Single characters stay
+    A token stays if each short run of characters in it occurs in `texts`. Single characters stay
     too, so any text can still be encoded. A text whose tokens all stay gives the same outputs.
     """
     _check(model, tokenizer)
     if isinstance(texts, str) or not (texts := list(texts)):
         raise ValueError("texts must hold several texts. Some thousands are best.")
+    encoded = _encoded(tokenizer, texts)  # First, as it ends the truncation of an earlier call.
     with TemporaryDirectory() as folder:
         tokenizer.save_pretrained(folder)
         spec = json.loads((file := Path(folder, "tokenizer.json")).read_bytes())
-        encoded = _encoded(tokenizer, texts)
         named = {n: x for n, x in vars(model.config).items() if _is_token_id(n, x)}
         kept = sorted(_kept(spec, encoded) | {*named.values()})
         places = {old: new for new, old in enumerate(kept)}
@@ -79,17 +80,14 @@ def _kept(spec: Mapping[str, Any], encoded: Sequence[Sequence[int]]) -> set[int]
     model, ids = spec["model"], _ids(spec)
     inner = model.get("continuing_subword_prefix") or ""
     letters = {number: word.removeprefix(inner) or word for word, number in ids.items()}
-    runs: set[str] = set()
-    for row in encoded:
-        text = "".join(letters.get(token, " ") for token in row)
-        runs.update(text[n : n + size] for size in (2, _RUN) for n in range(len(text)))
-
-    def stays(word: str) -> bool:
-        is_byte = model.get("byte_fallback") and word.startswith("<0x")
-        inside = (word[n : n + _RUN] for n in range(max(len(word) - _RUN + 1, 1)))
-        return len(word) == 1 or is_byte or all(map(runs.__contains__, inside))
-
-    kept = {number for number, word in letters.items() if stays(word)}
+    texts = ["".join(letters.get(token, " ") for token in row) for row in encoded]
+    tried = [letters.get(token, " ") for row in encoded[::_TRIED_EVERY] for token in row]
+    others = [text for number, text in enumerate(texts) if number % _TRIED_EVERY]
+    for run in _RUNS:  # The longest that spares the tokens of texts that it has not seen.
+        if sum(map(_spelled_like(others, run), tried)) >= (1 - _MOST_MISSED) * len(tried):
+            break
+    stays, bytes_stay = _spelled_like(texts, run), model.get("byte_fallback")
+    kept = {n for n, word in letters.items() if stays(word) or (bytes_stay and word[:3] == "<0x")}
     kept.update(token for row in encoded for token in row)
     kept.update(token["id"] for token in spec["added_tokens"])
     kept.add(model.get("unk_id") or ids.get(model.get("unk_token"), 0))
@@ -101,6 +99,17 @@ def _kept(spec: Mapping[str, Any], encoded: Sequence[Sequence[int]]) -> set[int]
         waiting += (added := set(parts[waiting.pop()]) - kept)
         kept |= added
     return kept
+
+
+def _spelled_like(texts: Sequence[str], run: int) -> Callable[[str], bool]:
+    sizes = range(2, run + 1)
+    seen = {text[n : n + size] for text in texts for size in sizes for n in range(len(text))}
+
+    def test(word: str) -> bool:
+        inside = (word[n : n + run] for n in range(max(len(word) - run + 1, 1)))
+        return len(word) == 1 or all(map(seen.__contains__, inside))
+
+    return test
 
 
 def _renumbered(spec: dict[str, Any], places: Mapping[int, int]) -> dict[str, Any]:

@@ -134,6 +134,15 @@ def test_an_embedder_is_scored_with_its_pooling_its_dense_module_and_its_prompts
     assert scored("text1 text2 score", rated) == ("Spearman", pytest.approx(100 * expected))
 
 
+def test_an_embedder_gives_its_tokens_even_if_its_head_is_there():
+    stored("llama")
+    weights = Path("model/model.safetensors").read_bytes()
+    wanted = as_embedder(pooling="lasttoken").encode(TEXTS[:9])
+    Path("model/model.safetensors").write_bytes(weights)
+    found = loaded().answers([(text,) for text in TEXTS[:9]], lambda output, _: output)
+    np.testing.assert_allclose(torch.stack(found), wanted, atol=1e-4)
+
+
 def test_neighbours_show_a_constant_model_and_an_index_that_cannot_stay():
     stored("bert").bert.save_pretrained("model")
     exam = exams.agreement(dense := loaded(), [(text,) for text in TEXTS])
@@ -188,7 +197,7 @@ def test_what_is_trained_is_the_embedding_that_users_get():
     assert errors[0] < errors[1]
     for file in ("1_Pooling/config.json", "2_Dense/model.safetensors"):
         assert Path("model2", file).read_bytes() == Path("model", file).read_bytes()
-    assert [*table_in_card("model2")["pruned"]][1:4:2] == ["same neighbours %", "in the old index"]
+    assert [*table_in_card("model2")["pruned"]][1:4:2] == ["top-10 kept %", "old index %"]
 
 
 def labelled():
@@ -224,10 +233,15 @@ def test_the_vocabulary_alone():
     model = with_head(["NEG", "POS"])
     Path("text.txt").write_text(Path("text.txt").read_text().replace("w7", "w1"))
     Path("model/vocab.txt").write_text("\n".join(WORDS))
+    settings = json.loads((file := Path("model/tokenizer_config.json")).read_text())
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"  # As transformers 4 calls it.
+    file.write_text(json.dumps(settings))
     run("--vocabulary --no-compare")
     small, words = load_pretrained("small"), hf.AutoTokenizer.from_pretrained("small")
     assert small.config.vocab_size == len(words) == 19
     assert not Path("small/vocab.txt").exists()
+    assert "PreTrainedTokenizerFast" in Path("small/tokenizer_config.json").read_text()
+    assert json.loads(Path("small/tokenizer.json").read_text())["truncation"] is None
     found = small(**words(["w9 w19"], return_tensors="pt")).logits
     torch.testing.assert_close(found, model(**encoded(["w9 w19"])).logits)
 

@@ -46,6 +46,7 @@ WRITERS = {
     "commas.csv": as_csv,
     "excel.CSV": lambda file: as_csv(file, "utf-8-sig", delimiter=";"),
     "glue.tsv": lambda file: as_csv(file, delimiter="\t", quoting=csv.QUOTE_NONE, quotechar=None),
+    "quoted.tsv": lambda file: as_csv(file, delimiter="\t", quoting=csv.QUOTE_ALL),
     "escaped.jsonl": as_json_lines,
     "rows.parquet": lambda file: parquet.write_table(pa.table({"text": TEXTS}), file),
 }
