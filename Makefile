@@ -27,7 +27,7 @@ HEADLINE := --methods dense pdp pdp@published magnitude magnitude@score str optg
 COMPARE = $(BIN)/pdp compare --out build/published $(ARGS) --recipe
 results: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.archive unpack experiments/published build/published
-	$(COMPARE) fashion-mnist $(HEADLINE) --sparsity 0.9 0.98
+	$(COMPARE) fashion-mnist $(HEADLINE) --sparsity 0.98
 	$(COMPARE) shakespeare $(HEADLINE) --sparsity 0.9
 	$(COMPARE) minilm $(HEADLINE)
 	for recipe in $(RECIPES); do $(COMPARE) $$recipe || exit; done
@@ -50,6 +50,7 @@ survey: .venv-examples/installed
 
 tables: $(VENV)/installed
 	$(BIN)/python -m pdp_lightning.experiments.studies.publish experiments/published README.md docs/*.md
+	$(BIN)/python -m pdp_lightning.experiments.studies.picture experiments/published/finished.json docs/images/speed.png
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)

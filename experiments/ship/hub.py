@@ -20,8 +20,10 @@ _PREPROCESSORS |= dict.fromkeys(("input_values", "input_features"), "AutoFeature
 
 def load_model(name: str, is_embedder: bool = False) -> Any:
     config = _load(transformers.AutoConfig.from_pretrained, name)
+    options: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
     if config.model_type == "timm_wrapper" and config.num_labels and not config.architectures:
-        config.architectures = ["TimmWrapperForImageClassification"]
+        config.architectures, options["config"] = ["TimmWrapperForImageClassification"], config
+        (config.model_args or {}).pop("num_classes", None)  # transformers passes it too.
     kind = getattr(transformers, (config.architectures or [""])[0], None)
     if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
         if config.architectures:
@@ -32,7 +34,6 @@ def load_model(name: str, is_embedder: bool = False) -> Any:
         kind = transformers.AutoModel
     elif is_embedder and is_head(kind.__name__):
         kind = transformers.AutoModel
-    options: dict[str, Any] = {"use_safetensors": True, "output_loading_info": True}
     if kind is transformers.AutoModel:
         model, found = _load(kind.from_pretrained, name, **options)
     else:

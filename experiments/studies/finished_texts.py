@@ -1,4 +1,4 @@
-"""A classifier, an embedder, a reranker and a language model, each with its own score."""
+"""A classifier, an embedder and a language model, each with its own score."""
 
 from __future__ import annotations
 
@@ -119,26 +119,6 @@ def minilm(data: Path) -> Case:
     return Case(dense, given.batches, ways, score)
 
 
-def reranker(data: Path) -> Case:
-    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
-    dense, (*pairs, ratings) = (
-        pretrained(hf.AutoModelForSequenceClassification, name),
-        _pairs(data, "test"),
-    )
-    given, test = Texts(name, *_pairs(data, "train")[:2]), Texts(name, *pairs)
-    wanted = test.through(partial(first_output, dense))[:, 0]
-
-    def score(model: Any) -> Figures:
-        found = test.through(partial(first_output, model))[:, 0]
-        return {"Spearman": _spearman(found, ratings), "with dense": _spearman(found, wanted)}
-
-    ways = {
-        "`speedup=2`": compressed(PDP(speedup=2)),
-        "the first three layers, distilled": first_layers("bert.encoder.layer", 3),
-    }
-    return Case(dense, given.batches, ways, score)
-
-
 def distilgpt2(data: Path) -> Case:
     name = "distilbert/distilgpt2"
     files = "wikitext-2/valid.txt", "wikitext-2/test.txt", "c4/sample.txt"
@@ -197,4 +177,4 @@ def _perplexity(model: Any, batches: Sequence[Tensor]) -> float:
 
 
 _INNER = "q_lin", "k_lin", "v_lin", "lin1"
-CASES = {case.__name__: case for case in (distilbert, minilm, reranker, distilgpt2)}
+CASES = {case.__name__: case for case in (distilbert, minilm, distilgpt2)}

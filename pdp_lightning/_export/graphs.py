@@ -107,7 +107,7 @@ def as_int8(onnx_file: bytes, example: Any) -> bytes:
     if change > _INT8_TOLERANCE:
         raise ValueError(
             f"int8 moves the example's outputs by {change:.0%} of their norm, so nothing was "
-            "written. Upgrade onnxruntime, or export without int8."
+            "written. Some models have outliers that int8 cannot hold. Export without it."
         )
     return content
 

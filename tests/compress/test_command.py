@@ -138,6 +138,19 @@ def test_images(capsys):
     assert "3.JPG cannot be read" in refusal(capsys, "--sparsity 0.5", data="images", out="other")
 
 
+def test_a_timm_classifier_keeps_its_head_and_shrinks():
+    timm = pytest.importorskip("timm")
+    timm.models.save_for_hf(timm.create_model("test_resnet"), "model", safe_serialization=True)
+    Path("images").mkdir()
+    for number, pixels in enumerate(np.random.default_rng(0).integers(0, 255, (36, 9, 9), "u1")):
+        Image.fromarray(pixels).save(f"images/{number}.png")
+    run("--macs 0.6 --no-compare", data="images")
+    dense, small = hub.load_model("model"), load_pretrained("small")
+    inputs = {"pixel_values": torch.ones(1, 3, 32, 32)}
+    assert small(**inputs).logits.shape == (1, 1000)
+    assert count_macs(small, inputs) <= 0.6 * count_macs(dense, inputs)
+
+
 def test_it_goes_on_after_an_interruption(monkeypatch):
     stored("bert")
     run("--sparsity 0.5", out="unbroken")

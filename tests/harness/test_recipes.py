@@ -187,7 +187,7 @@ def test_committed_results_load_and_end_on_their_target(tmp_path):
     pack(tmp_path / "again", tmp_path)
     for file in published.glob("*.jsonl"):
         assert (tmp_path / "again" / file.name).read_bytes() == file.read_bytes()
-    assert len(found) > 300
+    assert len(found) > 200
     assert not any(own.misses_target for own in found if own.goal != "sparsity")
     sparse = [own for own in found if own.goal == "sparsity"]
     assert all(own.metrics.sparsity == pytest.approx(own.target, abs=1e-5) for own in sparse)
