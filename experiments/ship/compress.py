@@ -51,7 +51,10 @@ def compress_to_folder(request: Request) -> None:
         choosing, tests[0] = tests[0].halves() if request.max_drop else 2 * [tests[0]]
         with _workplace(out) as work:
             source = _with_fewer_words(request, dense, data, work) if request.vocabulary else dense
-            small = _compressed(request, source, data, choosing, work)
+            goal = request.build_method()
+            if request.max_drop:
+                goal = _limit(request, dense, source, choosing, data.batch_size, work)
+            small = _compressed(request, source, data, goal, work) if goal else source.body
             folder.write_folder(new := work / "model", small, source.belongings.kept)
             folder.add_tokenizer_file(new, source.preprocessor)
             if (work / CURVE).exists():
@@ -105,16 +108,21 @@ def _with_fewer_words(request: Request, dense: Pipeline, data: Data, work: Path)
     return request.load(str(work / "words"))
 
 
-def _compressed(request: Request, model: Pipeline, data: Data, exam: Exam, work: Path) -> Any:
-    def score(network: Any) -> tuple[float, float]:
-        return exam.score(Form.in_torch(model, model.body_of(network), data.batch_size))
+def _limit(
+    request: Request, dense: Pipeline, source: Pipeline, exam: Exam, batch_size: int, work: Path
+) -> MaxDrop:
+    def score(network: Any, model: Pipeline = source) -> tuple[float, float]:
+        return exam.score(Form.in_torch(model, model.body_of(network), batch_size))
 
-    goal = request.build_method()
-    if request.max_drop:
-        say(f"The score is {exam.title}, on {len(exam.units):,} {exam.unit}.")
-        goal = MaxDrop(request.max_drop, score, chart=work / CURVE, allocation=request.allocation)
-    if goal is None:
-        return model.body
+    title = "minus the perplexity" if exam.title == "perplexity" else exam.title
+    say(f"The score is {title}, on {len(exam.units):,} {exam.unit}.")
+    points = request.max_drop or 0
+    if source is not dense:  # The smaller vocabulary has used some of them.
+        points -= score(dense.network, dense)[0] - score(source.network)[0]
+    return MaxDrop(max(points, 1e-6), score, chart=work / CURVE, allocation=request.allocation)
+
+
+def _compressed(request: Request, model: Pipeline, data: Data, goal: Any, work: Path) -> Any:
     batches, options = batches_of(data, model, request.most_batches), request.training
     return model.body_of(compress(model.network, batches, goal, **options, resume=work))
 

@@ -91,7 +91,7 @@ class Request:
     def heading(self) -> str:
         local = Path(self.model)
         name = in_markdown(local.resolve().name if local.is_dir() else self.model)
-        goals = self._goal | {"max-drop": self.max_drop, "method": self.method}
+        goals = self._goal | {"max-drop": self.max_drop, "method": self._goal and self.method}
         flags = [f"--{flag} {value}" for flag, value in goals.items() if value]
         flags += ["--vocabulary"] * self.vocabulary
         made = f"Made by `pdp compress {' '.join(flags)}`, from inputs without labels."

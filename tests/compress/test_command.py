@@ -281,6 +281,27 @@ def test_bart_with_a_classification_head():
     assert has_pattern(small.model.decoder.layers[1].fc1, "2:4")
 
 
+def test_a_model_of_text_and_images_gets_an_int8_file_for_its_text():
+    vision = hf.CLIPVisionConfig(hidden_size=16, intermediate_size=8, num_attention_heads=2)
+    vision.update({"num_hidden_layers": 2, "image_size": 32})
+    config = hf.LlavaConfig(vision_config=vision, text_config=stored("llama").config)
+    hf.LlavaForConditionalGeneration(config).save_pretrained("model")
+    main(["export", "model", "model.onnx", "--int8"])
+    assert [port.name for port in onnx.load("model.onnx").graph.output] == ["logits"]
+
+
+def test_a_model_that_does_not_convert_keeps_its_folder(monkeypatch, capsys):
+    def failing(*_):
+        raise ValueError("It has a loop.")
+
+    stored("bert")
+    monkeypatch.setattr(command, "onnx_files", failing)
+    with pytest.raises(SystemExit, match="3"):
+        run("--macs 0.8 --int8")
+    assert "gets no ONNX file. It has a loop." in capsys.readouterr().out
+    assert [*table_in_card()][-1] == "pruned"
+
+
 def test_a_log_gets_lines_with_the_time_left(capsys, monkeypatch):
     monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.005)
     stored("bert")

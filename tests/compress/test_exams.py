@@ -19,6 +19,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from pdp_lightning import load_pretrained
 from pdp_lightning.experiments.cli import main
+from pdp_lightning.experiments.ship import compress as command
 from pdp_lightning.experiments.ship import exams, metrics
 from pdp_lightning.experiments.ship.forms import Form
 from pdp_lightning.experiments.ship.inputs import read_inputs
@@ -176,7 +177,7 @@ def test_the_standard_error_is_that_of_a_share():
     assert metrics.standard_error(metrics.mean, marks) == pytest.approx(2, rel=0.15)
 
 
-def test_what_is_trained_is_the_embedding_that_users_get():
+def test_what_is_trained_is_the_embedding_that_users_get(monkeypatch):
     stored("bert").bert.save_pretrained("model")
     Path("text.txt").write_text("\n".join(TEXTS))
     torch.manual_seed(0)
@@ -195,6 +196,10 @@ def test_what_is_trained_is_the_embedding_that_users_get():
         small[0].model = load_pretrained(f"{name}2")
         errors.append(np.square(small.encode(TEXTS) - wanted).mean())
     assert errors[0] < errors[1]
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(Path.cwd()))
+    monkeypatch.syspath_prepend(Path.cwd())
+    shipped = SentenceTransformer("model2", device="cpu", trust_remote_code=True)
+    assert np.square(shipped.encode(TEXTS) - wanted).mean() == pytest.approx(errors[0], rel=1e-3)
     for file in ("1_Pooling/config.json", "2_Dense/model.safetensors"):
         assert Path("model2", file).read_bytes() == Path("model", file).read_bytes()
     assert [*table_in_card("model2")["pruned"]][1:4:2] == ["top-10 kept %", "old index %"]
@@ -227,6 +232,16 @@ def test_a_miss_is_said_and_the_folder_is_kept(capsys):
     assert "small misses --max-drop 0.01" in capsys.readouterr().err
     assert "misses the goal" in Path("small/README.md").read_text()
     assert "no other goal" in refusal(capsys, "--max-drop 1 --macs 0.5", out="other")
+
+
+def test_the_vocabulary_counts_against_the_goal(monkeypatch):
+    labelled()
+    Path("text.txt").write_text(Path("text.txt").read_text().replace("w7", "w1"))
+    goals = []
+    monkeypatch.setattr(command, "compress", lambda x, _, goal, **__: goals.append(goal) or x)
+    run("--eval dev.csv --max-drop 40 --vocabulary --no-compare")
+    assert 20 < goals[0].points == pytest.approx(goals[0].metric(load_pretrained("small"))[0] - 60)
+    assert goals[0].points < 40
 
 
 def test_the_vocabulary_alone():
