@@ -84,7 +84,7 @@ def _survey(found: Any) -> str:
         ]
         for model in found["models"]
     )
-    return f"torch {found['torch']}, {found['threads']} threads.\n\n{_markdown(headers, rows)}"
+    return f"torch {found['torch']}, threads: {found['threads']}.\n\n{_markdown(headers, rows)}"
 
 
 def _families(found: Any) -> str:
