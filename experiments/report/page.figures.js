@@ -41,7 +41,7 @@ function show(container, plots) {
     if (!container.children[index]) container.append(element("figure", {}, element("h3"), element("div"), element("figcaption")));
     const figure = container.children[index];
     const className = plot.empty ? "empty" : "plot";
-    if (figure.children[1].className !== className) {
+    if (!figure.children[1].classList.contains(className)) {
       forget(figure);
       figure.children[1].replaceWith(element("div", { className }));
       if (!plot.empty) observer.observe(figure.children[1]);

@@ -288,6 +288,7 @@ def test_many_runs_are_told_apart_and_a_link_holds_what_it_can_keep():
         link = page.url
         assert set(re.findall(r"[#&]([^=]+)=", link)) == {"run", "view"}
         page.evaluate("() => data.runs[0].tick.click()")
+        page.wait_for_function("() => !pending.has($('#flips .plot'))")
         assert page.evaluate("() => $('#flips .plot').layout.xaxis.range")[1] > 7
         page.goto("about:blank")
         page.set_viewport_size({"width": 1280, "height": 700})
