@@ -121,6 +121,8 @@ def _charts(summary: Summary) -> dict[str, Chart]:
 def _against_speed(
     summary: Summary, by_label: dict[str, dict[float, list[Result]]], note: str
 ) -> dict[str, Chart]:
+    if summary.goal == "sparsity":
+        return {}
     lines, colours = [], label_colours(summary.results)
     for label, cells in by_label.items():
         scores = [[summary.scale * run.score(summary.split) for run in x] for x in cells.values()]
@@ -128,7 +130,7 @@ def _against_speed(
         line = _means(summary.name(label), speeds.y, scores, colours[label])
         lines.append(replace(line, x_error=speeds.error))
     chart = Chart("Score against speed", "measured speed-up", summary.metric, lines, note=note)
-    return {"speed": chart} if summary.goal != "sparsity" else {}
+    return {"speed": chart}
 
 
 def _means(

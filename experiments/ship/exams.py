@@ -58,21 +58,25 @@ def agreement(dense: Form, rows: Sequence[Row]) -> Exam:
 
 
 def own_task(dense: Form, texts: Texts, file: Path) -> Exam:
-    exam = _task(dense, _sampled(texts), file)
-    if len(exam.units) < LEAST_UNITS:
-        raise SetupError(
-            f"{file} has {len(exam.units)} {exam.unit} that can be scored, and {LEAST_UNITS} are "
-            "the least. Some hundreds are best."
-        )
+    texts = _sampled(texts)
+    _check_enough(len(texts.rows), "rows", file)
+    exam = _task(dense, texts, file)
+    _check_enough(len(exam.units), exam.unit, file)
     return exam
+
+
+def _check_enough(count: int, unit: str, file: Path) -> None:
+    if count < LEAST_UNITS:
+        raise SetupError(
+            f"{file} has {count} {unit} that can be scored, and {LEAST_UNITS} are the least. Some "
+            "hundreds are best."
+        )
 
 
 def _task(dense: Form, texts: Texts, file: Path) -> Exam:
     (rows, labels), model = texts, dense.model
-    if len(rows) < LEAST_UNITS:
-        return Exam({}, lambda *_: torch.empty(0), range(len(rows)))
     if model.continues_text:
-        return Exam({"perplexity": metrics.perplexity}, _of(rows, _losses), range(len(rows)))
+        return _perplexity(rows)
     is_pair = len(rows[0]) == 2
     if model.embeds and is_pair and len(set(map(str, labels or []))) < 2:
         return _search(rows)
@@ -95,20 +99,24 @@ def _task(dense: Form, texts: Texts, file: Path) -> Exam:
             return _labelled_classes(dense, rows, labels, file)
     ratings = torch.tensor([_number(label, file) for label in labels])
     scores = _cosines if model.embeds else _scores
-    if is_pair and 2 * len({row[0] for row in rows}) <= len(rows):
+    if is_pair and 2 * len(_by_query(rows)) <= len(rows):
         return _ranking(rows, ratings.clamp_min(0), scores)
     return _correlation("Spearman", rows, ratings, scores)
 
 
 def _sampled(texts: Texts) -> Texts:
     """The rows of one query stay together."""
-    by_query = defaultdict(list)
-    for place, row in enumerate(texts.rows):
-        by_query[row[0]].append(place)
-    places = [n for group in shuffled(list(by_query.values())) for n in group][:MOST_ROWS]
+    places = [n for group in shuffled(_by_query(texts.rows)) for n in group][:MOST_ROWS]
     return Texts(
         [texts.rows[n] for n in places], texts.labels and [texts.labels[n] for n in places]
     )
+
+
+def _by_query(rows: Sequence[Row]) -> list[list[int]]:
+    places = defaultdict(list)
+    for place, row in enumerate(rows):
+        places[row[0]].append(place)
+    return list(places.values())
 
 
 def _labelled_classes(dense: Form, rows: Sequence[Row], labels: Sequence[Any], file: Path) -> Exam:
@@ -156,10 +164,7 @@ def _correlation(title: str, rows: Sequence[Row], ratings: Tensor, scores: Score
 
 def _ranking(rows: Sequence[Row], gains: Tensor, scores: Scores) -> Exam:
     """Of the passages that are listed for each query."""
-    by_query = defaultdict(list)
-    for place, row in enumerate(rows):
-        by_query[row[0]].append(place)
-    queries = [x for x in by_query.values() if gains[x].max() > gains[x].min()]
+    queries = [x for x in _by_query(rows) if gains[x].max() > gains[x].min()]
 
     def marks(form: Form, units: Sequence[int]) -> Tensor:
         asked = [queries[unit] for unit in units]
@@ -210,8 +215,11 @@ def _neighbours(dense: Form, rows: Sequence[Row]) -> Exam:
     return Exam(totals, marks, range(len(rows)))
 
 
-def _of(rows: Sequence[Row], read: Any) -> Callable[[Form, Sequence[int]], Tensor]:
-    return lambda form, units: torch.stack(form.answers([rows[n] for n in units], read))
+def _perplexity(rows: Sequence[Row]) -> Exam:
+    def marks(form: Form, units: Sequence[int]) -> Tensor:
+        return torch.stack(form.answers([rows[n] for n in units], _losses))
+
+    return Exam({"perplexity": metrics.perplexity}, marks, range(len(rows)))
 
 
 def _answers(output: Tensor, batch: Batch) -> Sequence[Tensor]:

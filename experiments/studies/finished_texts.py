@@ -37,13 +37,13 @@ from pdp_lightning.experiments.tasks.data import pretrained
 class Texts:
     """In batches of 32 of about one length. The median batch comes first."""
 
-    def __init__(self, name: str, *columns: Sequence[str]) -> None:
+    def __init__(self, name: str, texts: Sequence[str]) -> None:
         tokenize = partial(pretrained(hf.AutoTokenizer, name), truncation=True)
-        lengths = torch.tensor(list(map(len, tokenize(*map(list, columns)).input_ids)))
+        lengths = torch.tensor(list(map(len, tokenize(list(texts)).input_ids)))
         self.rows = list(lengths.argsort(stable=True).split(32))
         self.rows.insert(0, self.rows.pop(len(self.rows) // 2))
-        parts = ([[column[n] for n in rows] for column in columns] for rows in self.rows)
-        self.batches = [dict(tokenize(*x, padding=True, return_tensors="pt")) for x in parts]
+        parts = ([texts[n] for n in rows] for rows in self.rows)
+        self.batches = [dict(tokenize(x, padding=True, return_tensors="pt")) for x in parts]
 
     @torch.no_grad()
     def through(self, run: Callable[[Any], Tensor]) -> Tensor:

@@ -8,6 +8,7 @@ from pdp_lightning._compress.job import Job
 from pdp_lightning._compress.max_drop import MaxDrop, Score
 from pdp_lightning._compress.recipes import Goal
 from pdp_lightning._compress.targets import OUTSIDE
+from pdp_lightning._compress.teacher import Agreement
 from pdp_lightning._core.layer_set import listed
 from pdp_lightning._structure.timing import measure_speedup
 from pdp_lightning._warn import warn
@@ -18,24 +19,26 @@ _FEW_BATCHES = 8
 
 
 def report(job: Job, goal: Goal, left_dense: Mapping[Layer, str]) -> None:
-    quality, is_poor = _quality(job) if job.teacher.terms else ("", False)
+    batches = job.data.held_back or job.data.some(_FEW_BATCHES)
+    found = job.teacher.agreement(job.student, batches) if job.teacher.terms else None
+    quality = _quality(job, found) if found else ""
     if job.prints:
         size = _shrunk(job) if job.plan else _zeros(goal, left_dense)
         job.say(f"{goal.method.name} {size} {quality}".strip())
     elif unfit := {layer: why for layer, why in left_dense.items() if why != OUTSIDE}:
         warn(f'pattern="{goal.method.pattern}" leaves dense: {listed(unfit)}.')
-    if goal.max_drop:
-        _judge(job, goal.max_drop)
-    if is_poor:
+    if goal.max_drop and found:
+        _judge(job, goal.max_drop, found)
+    if found and found.explained < _POOR:
         warn(f"The pruned model is poor. {quality} Prune less, or give more inputs and steps.")
 
 
-def _judge(job: Job, goal: MaxDrop) -> None:
+def _judge(job: Job, goal: MaxDrop, found: Agreement) -> None:
     """Only on data that did not choose the shape."""
     if goal.check:
         dense, small = (Score.of(goal.check, x).value for x in (job.teacher.model, job.student))
     elif job.data.held_back and not goal.metric:
-        dense, small = 100, job.teacher.agreement(job.student, job.data.held_back).points
+        dense, small = 100, found.points
     else:
         return
     job.say(text := f"On data that did not choose it, it scores {small:.1f}, from {dense:.1f}.")
@@ -43,14 +46,13 @@ def _judge(job: Job, goal: MaxDrop) -> None:
         warn(f"The pruned model misses the goal of {goal.points:g} points. {text}")
 
 
-def _quality(job: Job) -> tuple[str, bool]:
+def _quality(job: Job, found: Agreement) -> str:
     held = job.data.held_back
-    found = job.teacher.agreement(job.student, held or job.data.some(_FEW_BATCHES))
     source = "batches that were held back" if held else "the batches that it was given"
     text = f"On {source}, it explains {found.explained:.1%} of the variance of the dense outputs"
     if found.same_answers is not None:
         text += f", and gives the same answer in {found.same_answers:.1%} of {found.rows:,} cases"
-    return f"{text}.", found.explained < _POOR
+    return f"{text}."
 
 
 def _shrunk(job: Job) -> str:

@@ -29,8 +29,8 @@ class ShapeLog:
         if not (groups and engine.pruned.any()):
             return
         masks = [(engine.storage.tensors[n]["keep"], x.masked[0].axis) for n, x in groups.items()]
-        rows = to_numpy(torch.cat([keep.select(1 - axis, 0).flatten() for keep, axis in masks]))
-        ends = np.cumsum([keep.select(1 - axis, 0).numel() for keep, axis in masks])
+        firsts = [keep.select(1 - axis, 0).flatten() for keep, axis in masks]
+        rows, ends = to_numpy(torch.cat(firsts)), np.cumsum(list(map(len, firsts)))
         for group, kept in zip(groups.values(), np.split(rows, ends[:-1]), strict=True):
             channels = np.array(group.masked[0].channels)
             alive = np.isin(range(group.width), channels[kept.reshape(len(channels), -1)[:, 0]])
